@@ -1,0 +1,32 @@
+# Every target sets up what it needs in $(VENV), and works offline after that.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint export check-export test-all test-models test-versions bench docs outputs
+
+demo: $(VENV)/.has-dev
+	$(BIN)/python tools/demo.py nbs/quickstart.ipynb
+
+test: lint check-export $(VENV)/.has-test
+	$(BIN)/nbdev-test
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.has-dev $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+export: $(VENV)/.has-dev
+	$(BIN)/nbdev-export
+
+check-export: $(VENV)/.has-dev
+	$(BIN)/python tools/check_export.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: settings.ini setup.py pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

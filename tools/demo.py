@@ -1,0 +1,45 @@
+"Run a notebook, and print its prose, its code and what the code shows."
+
+import sys
+import tempfile
+from pathlib import Path
+from textwrap import indent
+
+from execnb.shell import CaptureShell
+from fastcore.nbio import read_nb
+from fastcore.xtras import working_directory
+
+
+def shown(output: dict) -> str:
+    data = output.get("data", {})
+    if "image/png" in data:
+        return "(a plot, which Jupyter shows here)"
+    return (
+        ""
+        if "text/html" in data and output["output_type"] == "display_data"
+        else "".join(output.get("text") or data.get("text/plain", ""))
+    )
+
+
+def run(path: Path) -> None:
+    shell, cells = CaptureShell(), read_nb(path).cells
+    shell.run("import fastprogress; fastprogress.fastprogress.NO_BAR = True")
+    for cell in cells:
+        hidden = cell.source.startswith("#| hide")
+        if not hidden:
+            print(
+                cell.source if cell.cell_type == "markdown" else indent(cell.source, "  | ", lambda line: True),
+                end="\n\n",
+            )
+        if cell.cell_type == "code":
+            outputs = shell.run(cell.source)
+            if shell.exc:
+                raise shell.exc
+            if not hidden and (text := "\n".join(filter(None, (shown(output).rstrip() for output in outputs)))):
+                print(indent(text, "    "), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    notebook = Path(sys.argv[1]).resolve()
+    with tempfile.TemporaryDirectory() as scratch, working_directory(scratch):
+        run(notebook)
