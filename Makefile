@@ -24,6 +24,25 @@ export: $(VENV)/.has-dev
 check-export: $(VENV)/.has-dev
 	$(BIN)/python tools/check_export.py
 
+test-all: test test-models test-versions
+
+test-models: $(VENV)/.has-test $(VENV)/.has-models
+	$(BIN)/pytest -q -m slow
+
+test-versions: .venv-oldest/.has-pins .venv-newest/.has-pins
+	.venv-oldest/bin/pytest -q -n 2
+	.venv-newest/bin/pytest -q -n 2
+
+.venv-%/.has-pins: tests/versions/%.txt settings.ini
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --requirement $< --editable ".[test]"
+	touch $@
+
+# glibc's heap trimming can slow either side of a comparison by half, so it is pinned.
+bench: $(VENV)/.has-bench
+	MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 PYTHONPATH=tests \
+		$(BIN)/python benchmarks/run.py $(ONLY)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['report_on']
 
-# %% ../../nbs/api/diagnosis.ipynb #d881ac54
+# %% ../../nbs/api/diagnosis.ipynb #505770d0
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +17,7 @@ from fastai.callback.core import CancelFitException
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from . import parts
 from .callback import GuardCB
@@ -102,7 +103,8 @@ def _unexplained(error: Exception, in_loader: bool) -> Finding:
 
 def _trial(learn: Learner, collector: _Collector) -> None:
     if any(map(is_lazy_module, learn.model.modules())):  # taking shape cannot be undone, so a copy does it
-        learn.model, learn.opt = deepcopy((learn.model, learn.opt))
+        unborn = {id(t): type(t)(device=t.device, dtype=t.dtype) for t in learn.model.buffers() if is_lazy(t)}
+        learn.model, learn.opt = deepcopy((learn.model, learn.opt), unborn)  # lazy buffers cannot copy themselves
     fit = Fit(learn, collector, {})
     fit.watchers += [setup := SetupWatcher(fit), batch := _OneBatch(fit)]
     try:

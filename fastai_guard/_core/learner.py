@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['around', 'reporter_of', 'own_cbs_added']
 
-# %% ../../nbs/api/learner.ipynb #54d21999
+# %% ../../nbs/api/learner.ipynb #5de13069
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ from fastcore.foundation import L
 from . import diagnosis, parts
 from .callback import GuardCB
 from .checks import devices, loaded, wiring
-from .findings import Report, package_of
+from .findings import GuardError, Report, package_of
 from .graph import datasets, walk
 from .loop import Call, Fit, registered, running
 from .optimizers import copy_hypers, misplaced_state, notes
@@ -42,7 +42,10 @@ def around(name: str, cls: type = Learner) -> Callable[[Callable[..., Any]], Cal
 
         @wraps(stock)
         def method(*args: Any, **kwargs: Any) -> Any:
-            return f(stock, *args, **kwargs)
+            try:
+                return f(stock, *args, **kwargs)
+            except GuardError as error:  # a diagnosis needs no stack trace; its cause keeps its own
+                raise error.with_traceback(None) from error.__cause__
 
         method._guard_wrapper = method  # type: ignore[attr-defined]
         setattr(cls, name, method)

@@ -97,8 +97,8 @@ class Step(Watcher):
     def pre_before_batch(self) -> None:
         self.stage, self.training = "between", self.learn.training
         if self.training:
-            with torch.no_grad():  # the first batch gives lazy layers their shape, and recurrent ones their state
-                (self._plan() if self.mark is None or self.batches < 2 else self.mark).set()
+            # The first batch gives lazy layers their shape, and recurrent ones their state.
+            (self._plan() if self.mark is None or self.batches < 2 else self.mark).set()
             self.without_grad = [p for p in self.params if p.grad is None]
             self.batches += 1
         self.stage = "forward"

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Mark', 'ModelMark']
 
-# %% ../../nbs/api/marks.ipynb #aba00ae7
+# %% ../../nbs/api/marks.ipynb #0bbb9b69
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
 from . import parts
 from .generators import GENERATORS, dial
-from .graph import CONTAINERS, SHORT, Zone, datasets, is_open, walk
-from .snapshot import refill
+from .graph import CONTAINERS, SHORT, Zone, datasets, is_open, slots, walk
+from .snapshot import refill, remember, remember_dial
 from .tensors import SMALL, has_values, is_lazy_module, stored
 from .upstream import MODULE_PLUMBING, NormLayer, copy_all
 
@@ -31,19 +32,20 @@ class Mark:
         self.found = list(walk(roots, datasets(learn), [*skip, *plumbing]))
         self.tables = [vars(thing) for thing, _ in self.found if _has_attributes(thing)]
         self.tables += [c for c, zone in self.found if isinstance(c, CONTAINERS) and _is_short(c, zone)]
+        self.slotted = [thing for thing, _ in self.found if slots(type(thing)) and is_open(thing)]
         self.dials = [dial(thing) for thing, _ in self.found if draws and isinstance(thing, GENERATORS)]
 
     def set(self) -> None:
         "Remember the present."
         self.copies = [dict(table) if isinstance(table, dict) else list(table) for table in self.tables]
-        self.states = [d.get() for d in self.dials]
+        self.undos = [*map(remember, self.slotted), *map(remember_dial, self.dials)]
 
     def undo(self) -> None:
         "Go back to the last `set`."
         for table, items in zip(self.tables, self.copies, strict=True):
             refill(table, items)
-        for d, state in zip(self.dials, self.states, strict=True):
-            d.set(state)
+        for undo in filter(None, self.undos):
+            undo()
 
 
 def _has_attributes(thing: Any) -> bool:
@@ -74,14 +76,18 @@ class ModelMark(Mark):
             if t.numel() <= SMALL or self.large.get(id(t)):
                 kinds.setdefault((t.device, t.dtype), []).append(t)
         self.pairs = [(group, [t.clone() for t in group]) for group in kinds.values()]
+        arrays = [a for a, zone in self.found if zone is Zone.MODEL and isinstance(a, np.ndarray)]
+        self.arrays = [a for a in arrays if a.size <= SMALL and a.flags.writeable]
         self.lazy = [m for m, _ in self.found if isinstance(m, NormLayer) and is_lazy_module(m)]
 
     def changes(self) -> dict[int, bool]:
         "For the `id` of each large tensor, whether batches change it."
         return self.large | {id(t): not torch.equal(stored(t).cpu(), stored(host)) for t, host in self.on_trial}
 
+    @torch.no_grad()
     def set(self) -> None:
         super().set()
+        self.array_copies = [a.copy() for a in self.arrays]
         for live, copies in self.pairs:
             try:
                 copy_all(copies, live)
@@ -97,6 +103,8 @@ class ModelMark(Mark):
                 stored(t).copy_(stored(copy))
             else:
                 t.data = copy.to(t.device, copy=True)
+        for array, values in zip(self.arrays, self.array_copies, strict=True):
+            np.copyto(array, values)
         for module in self.lazy:
             module.reset_running_stats()
         super().undo()

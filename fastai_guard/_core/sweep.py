@@ -47,9 +47,10 @@ class _StopRule:
 
     def has_blown_up(self, smooth: float, loss: float) -> bool:
         self.seen, self.low, self.high = self.seen + 1, min(self.low, loss), max(self.high, loss)
-        if smooth < self.best or (self.seen == self.grace and smooth > self.best + self.margin / 3):
+        signed = self.low < 0 or smooth <= 0
+        if smooth < self.best or (self.seen == self.grace and (signed or smooth > 2 * self.best)):
             self.best = smooth
-            self.margin = 3 * (smooth if self.low >= 0 < smooth else max(self.high - self.low, abs(smooth) / 100))
+            self.margin = 3 * (max(self.high - self.low, abs(smooth) / 100) if signed else smooth)
         return self.seen > self.grace and smooth > self.best + self.margin
 
 # %% ../../nbs/api/sweep.ipynb #08a72de0

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'KEEP', 'Encoder', 'Decoder']
 
-# %% ../../../nbs/api/checkpoint/encoding.ipynb #36221cad
+# %% ../../../nbs/api/checkpoint/encoding.ipynb #34cd4b1f
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -31,7 +31,7 @@ from fastai_guard._core.graph import (
     zone_of,
 )
 from ..snapshot import refill
-from ..tensors import has_values, stored
+from ..tensors import has_values, is_finite, stored
 from ..upstream import MODULE_PLUMBING
 
 # %% ../../../nbs/api/checkpoint/encoding.ipynb #110b1dac
@@ -125,7 +125,8 @@ class Encoder:
                 for n, v in enumerate(values)
                 if type(v) not in PLAIN
             }
-            return {"parts": found}
+            found = {n: node for n, node in found.items() if node != {"other": None}}
+            return {"parts": found} if found else {"other": None}
         if isinstance(thing, dict):
             factory = getattr(getattr(thing, "default_factory", None), "__name__", None)
             pairs = [
@@ -135,8 +136,10 @@ class Encoder:
             return {"pairs": pairs, "kind": type(thing).__name__, "factory": factory}
         kind = {"kind": _sequence_kind(thing)} | ({"maxlen": thing.maxlen} if isinstance(thing, deque) else {})
         types = set(map(type, items))
-        if types <= PLAIN or types == {np.float64}:
+        if types <= PLAIN:
             return {"plain": list(items)} | kind
+        if types == {np.float64}:
+            return {"float64": list(items)} | kind
         if kind["kind"] == "list" and is_log(items, least=4):
             with suppress(RuntimeError, TypeError):  # on several devices
                 return {"log": self._array(torch.stack(items), path, users)}
@@ -154,12 +157,14 @@ class Encoder:
         beside_model = t.device == self.home and (t.ndim > 0 or not t.is_cpu)
         node = {"tensor": self._keep(stored(t)), "shape": list(t.shape), "beside_model": beside_model}
         if t.is_leaf and (t.requires_grad or isinstance(t, nn.Parameter)):
-            zeros = t.grad is not None and t.grad.layout == torch.strided and not t.grad.any()
-            node |= {
-                "requires_grad": t.requires_grad,
-                "grad": "zeros" if zeros else self.encode(t.grad, f"{path}.grad"),
-            }
+            node |= {"requires_grad": t.requires_grad, "grad": self._gradient(t.grad, f"{path}.grad")}
         return node
+
+    def _gradient(self, grad: Tensor | None, path: str) -> Any:
+        "Zeros need no room. Nor do gradients that have overflowed, since a scaler will discard them."
+        if grad is None or grad.layout != torch.strided:
+            return self.encode(grad, path)
+        return "zeros" if not grad.any() else self.encode(grad, path) if is_finite(grad) else "overflowed"
 
     def _keep(self, t: Tensor) -> int:
         self.tensors.append(t)
@@ -282,6 +287,9 @@ class Decoder:
         refill(live.items if kind == "L" else live, values)
         return live
 
+    def _float64(self, node: Any, live: Any, path: str) -> Any:
+        return self._plain(node | {"plain": list(np.array(node["float64"]))}, live, path)
+
     def _log(self, node: Any, live: Any, path: str) -> Any:
         return self._plain({"kind": "list", "plain": list(self._tensor(node["log"], KEEP, path))}, live, path)
 
@@ -315,8 +323,8 @@ class Decoder:
         return live
 
     def _gradient(self, node: Any, p: Tensor, path: str) -> Tensor | None:
-        if node == "zeros":
-            return torch.zeros_like(p) if p.grad is None else p.grad.zero_()
+        if node in ("zeros", "overflowed"):
+            return (torch.empty_like(p) if p.grad is None else p.grad).fill_(0 if node == "zeros" else torch.inf)
         grad = self.decode(node, KEEP if p.grad is None else p.grad, path)
         return grad.to(p.device) if isinstance(grad, Tensor) else None
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SaveWatcher']
 
-# %% ../../../nbs/api/checkpoint/saving.ipynb #c837ea4b
+# %% ../../../nbs/api/checkpoint/saving.ipynb #ae063e2a
 import signal
 import time
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from ..findings import Fault, Finding, listed
 from ..generators import global_dials
 from ..graph import datasets, walk
 from ..loop import Watcher
-from ..marks import Mark
+from ..marks import Mark, ModelMark
 from ..snapshot import limits
 from ..tensors import is_lazy_module, nonfinite, tensors_in
 
@@ -32,6 +32,7 @@ class SaveWatcher(Watcher):
     "Writes this fit's checkpoints."
 
     mark: Mark | None = None
+    in_validation: ModelMark | None = None
     written: object = None  # the position of the last attempt
 
     def __init__(self, resume: ResumeWatcher, options: Any) -> None:
@@ -68,6 +69,8 @@ class SaveWatcher(Watcher):
 
     def pre_after_train(self) -> None:
         self.fit.holding |= parts.users_listen(self.learn, "after_train", "before_validate")
+        self.in_validation = ModelMark(self.learn, self.fit.step.mark)  # a model may change there too
+        self.in_validation.set()
 
     def hold(self) -> None:
         self.fit.holding |= self.mark is not None
@@ -103,7 +106,7 @@ class SaveWatcher(Watcher):
         return on_time, asked
 
     def set_mark(self, plan: bool) -> None:
-        learn = self.learn
+        learn, self.in_validation = self.learn, None
         if plan or self.mark is None:
             bars = [cb for cb in learn.cbs if isinstance(cb, ProgressCallback)]
             self.mark = Mark(learn, [*optimizers.hyper_tables(learn.opt), vars(learn)], [learn.opt, *bars], draws=True)
@@ -116,6 +119,8 @@ class SaveWatcher(Watcher):
     def interrupted(self, error: BaseException) -> None:
         asked = isinstance(error, KeyboardInterrupt) or self.fit.gate.heard or self.fit.gate.pending
         if asked and self.mark and not self.fit.holding and self.written != self.position:
+            if self.in_validation:
+                self.in_validation.undo()
             self.mark.undo()
             for p, trainable in zip(self.params, self.trainable, strict=True):
                 p.requires_grad = trainable
@@ -133,20 +138,19 @@ class SaveWatcher(Watcher):
             return
         self.written = self.position
         broken = [name for names in self.fit.ranks.gather(self.broken_state()) for name in names]
-        if not broken:
+        if broken:
+            fix = "Add GuardCB(), which skips bad batches and rolls back."
+            self.warn(f"{listed(dict.fromkeys(broken), 3)} is not finite", fix)
+        else:
             self.write()
-        elif broken != ["a pending gradient"] * len(broken):  # an overflow that a scaler is about to discard
-            self.warn(
-                f"{listed(dict.fromkeys(broken), 3)} is not finite",
-                "Add GuardCB(), which skips bad batches and rolls back.",
-            )
         self.since = time.monotonic()
 
     def broken_state(self) -> list[str]:
         learn = self.learn
         weights = {name: t for name, t in parts.weights(learn).items() if name not in self.on_purpose}
         state = tensors_in([list(optimizers.core(learn.opt).state.values()), optimizers.slow_weights(learn.opt)])
-        pending = [p.grad for p in self.params if p.grad is not None] if self.fit.step.pending else []
+        waiting = self.fit.step.pending and not parts.scales_loss(learn)
+        pending = [p.grad for p in self.params if p.grad is not None] if waiting else []
         named = weights | {("the optimizer's state", n): t for n, t in enumerate(state)}
         named |= {("a pending gradient", n): t for n, t in enumerate(pending)}
         return [name if isinstance(name, str) else name[0] for name in nonfinite(named)]

@@ -39,7 +39,7 @@ def _data_sections(learn: Learner) -> dict[str, Any]:
 
 def _sections(learn: Learner) -> dict[str, Any]:
     sections: dict[str, Any] = {f"weight {name}": t for name, t in parts.weights(learn).items()}
-    sections |= {"trained": held(learn.opt), "model": unwrap(learn.model), "loss": parts.inner_loss(learn)}
+    sections |= {"trained": held(learn.opt), "model": unwrap(learn.model), "loss": parts.users_loss(learn)}
     sections |= {"optimizer": learn.opt} | _data_sections(learn)
     seen = Counter[str]()
     for cb in learn.cbs:

@@ -187,7 +187,8 @@ _EXPLAINERS: dict[str, Callable[[Scene], Finding | None]] = {
     r"|should contain \d+ elements|[Ee]xpected .*\dD.* (input|tensor)|invalid for input of size|Sizes of tensors must"
     r"|normalized_shape|input\.size\(-1\)|Output size is too small|Kernel size can't be|only batches of spatial"
     r"|number of channels in input|doesn't match the broadcast shape|same number of dimensions|embedding dimension of"
-    r"|Dimension out of range|stack expects each tensor|sizes don't match|Expected input to be": _shape,
+    r"|Dimension out of range|stack expects each tensor|sizes don't match|Expected input to be"
+    r"|target tensor expected": _shape,
 }
 
 

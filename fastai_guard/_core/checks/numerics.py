@@ -168,8 +168,8 @@ def fails_now(learn: Learner, batch: Batch) -> bool:
 # %% ../../../nbs/api/checks/numerics.ipynb #0f8bd352
 def optimizer_values(learn: Learner) -> Iterator[Fault]:
     "Optimizer state or pending gradients that an earlier, unguarded fit left non-finite."
-    opt, held = learn.opt, optimizers.held(learn.opt)
-    values = {p: [optimizers.history(opt, p), p.grad if p.is_leaf else None] for p in held}
+    opt, held, scaled = learn.opt, optimizers.held(learn.opt), parts.scales_loss(learn)
+    values = {p: [optimizers.history(opt, p), p.grad if p.is_leaf and not scaled else None] for p in held}
     slow = optimizers.slow_weights(opt)
     if not nonfinite(dict(enumerate(tensors_in([values, slow])))):
         return

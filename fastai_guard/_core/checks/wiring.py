@@ -7,7 +7,7 @@ __all__ = ['all_frozen', 'nothing_frozen', 'frozen_with_grad', 'note_frozen', 'f
            'optimizer_stale', 'unfed', 'optimizer_disconnected', 'why_no_optimizer', 'optimizer_incomplete',
            'no_gradient']
 
-# %% ../../../nbs/api/checks/wiring.ipynb #371baa57
+# %% ../../../nbs/api/checks/wiring.ipynb #5961a840
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from fastai.learner import Learner
 from fastai.optimizer import Optimizer, OptimWrapper
 from fastcore.foundation import L
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import optimizers, parts
 from .probe import innermost, trace

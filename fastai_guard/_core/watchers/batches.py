@@ -64,7 +64,9 @@ class BatchWatcher(Watcher):
         self.buffers = {key: (table, name) for key, (table, name, _) in places.items() if key not in unsound}
 
     def watched_buffers(self) -> dict[str, Tensor]:
-        return {key: t for key, (table, name) in self.buffers.items() if (t := table.get(name)) is not None}
+        return {
+            key: t for key, (table, name) in self.buffers.items() if name in table and (t := table[name]) is not None
+        }
 
     def watched_gradients(self) -> list[Tensor]:
         return [grad for p in self.fit.step.params if (grad := p.grad) is not None]

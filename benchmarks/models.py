@@ -1,0 +1,45 @@
+"The two learners that are timed, on random data held in memory."
+
+from collections.abc import Callable
+from typing import Any
+
+import fastai.callback.all  # noqa: F401
+import torch
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat
+from fastai.tabular.model import TabularModel
+from fastai.torch_core import set_seed
+from fastcore.basics import noop
+from torchvision.models import resnet18
+
+Build = Callable[..., Learner]
+
+
+def _learner(model: torch.nn.Module, columns: list[torch.Tensor], bs: int, batches: int, **options: Any) -> Learner:
+    "Rows are fetched one by one and collated, as fastai's loaders do. A fifth as many are kept for validation."
+    rows = list(zip(*columns, strict=True))
+    train = DataLoader(rows[: bs * batches], bs=bs, shuffle=True, drop_last=True)
+    dls = DataLoaders(train, DataLoader(rows[bs * batches :], bs=bs))
+    learn = Learner(dls, model, loss_func=CrossEntropyLossFlat(), **options)
+    learn.logger = noop
+    return learn
+
+
+def small(batches: int = 100, width: int = 1, **options: Any) -> Learner:
+    "fastai's tabular network: one category, 20 numbers, layers of 200 and 100."
+    set_seed(0)
+    n = 64 * (batches + batches // 5)
+    numbers = torch.randn(n, 20)
+    model = TabularModel([(10, 6)], 20, 2, [200, 100 * width])
+    return _learner(model, [torch.randint(10, (n, 1)), numbers, (numbers[:, 0] > 0).long()], 64, batches, **options)
+
+
+def resnet(batches: int = 25, **options: Any) -> Learner:
+    "ResNet-18 on 32 by 32 images."
+    set_seed(0)
+    n = 32 * (batches + batches // 5)
+    labels = torch.randint(10, (n,))
+    images = torch.randn(n, 3, 32, 32) + labels.view(n, 1, 1, 1) / 10
+    return _learner(resnet18(num_classes=10), [images, labels], 32, batches, **options)
