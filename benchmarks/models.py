@@ -28,12 +28,12 @@ def _learner(model: torch.nn.Module, columns: list[torch.Tensor], bs: int, batch
 
 
 def small(batches: int = 100, width: int = 1, **options: Any) -> Learner:
-    "fastai's tabular network: one category, 20 numbers, layers of 200 and 100."
+    "fastai's tabular network: one category, 20 numbers, one hidden layer of 100."
     set_seed(0)
-    n = 64 * (batches + batches // 5)
+    n = 32 * (batches + batches // 5)
     numbers = torch.randn(n, 20)
-    model = TabularModel([(10, 6)], 20, 2, [200, 100 * width])
-    return _learner(model, [torch.randint(10, (n, 1)), numbers, (numbers[:, 0] > 0).long()], 64, batches, **options)
+    model = TabularModel([(10, 6)], 20, 2, [100 * width])
+    return _learner(model, [torch.randint(10, (n, 1)), numbers, (numbers[:, 0] > 0).long()], 32, batches, **options)
 
 
 def resnet(batches: int = 25, **options: Any) -> Learner:

@@ -71,7 +71,7 @@ def fits() -> None:
         "TerminateOnNaNCallback": lambda learn: learn.fit(2, cbs=TerminateOnNaNCallback()),
         "detect_anomaly": with_anomaly_detection,
     }
-    for (name, build), rounds in zip(MODELS.items(), (16, 8), strict=True):
+    for (name, build), rounds in zip(MODELS.items(), (16, 4), strict=True):
         compare(f"Two epochs, {name}", rounds, {way: timed(build, work) for way, work in ways.items()}, build is small)
 
 
@@ -84,7 +84,7 @@ def sweeps() -> None:
         "torch-lr-finder": peers.torch_lr_finder,
         "bare PyTorch loop": peers.bare_loop,
     }
-    for (name, build), rounds in zip(MODELS.items(), (15, 5), strict=True):
+    for (name, build), rounds in zip(MODELS.items(), (15, 3), strict=True):
         compare(f"Sweep, {name}", rounds, {way: timed(build, work) for way, work in ways.items()}, build is small)
 
 
@@ -119,7 +119,7 @@ def snapshot_size(learn: Learner) -> float:
 
 def scaling() -> None:
     print("\nSnapshots")
-    for width in (50, 500):
+    for width in (200, 2000):
         learn = small(5, width)
         seconds(lambda learn=learn: learn.fit(1))
         state = 4 * sum(p.nbytes for p in learn.model.parameters()) / 1e6

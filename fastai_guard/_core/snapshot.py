@@ -85,7 +85,7 @@ class _Values:
 
     def __init__(self, tensor: Tensor, spare: Tensor | None) -> None:
         self.tensor, self.grad, self.requires_grad = tensor, tensor.grad, tensor.requires_grad
-        self.shape, self.device = tensor.shape, tensor.device
+        self.shape, self.device, self.grad_dtype = tensor.shape, tensor.device, getattr(self.grad, "dtype", None)
         view = stored(tensor)
         self.host = spare.copy_(view) if spare is not None and _alike(spare, view) else view.to("cpu", copy=True)
         self.strides = _strides(view)
@@ -104,7 +104,7 @@ class _Values:
 
     def restore_grad(self) -> None:
         if self.grad is not None:
-            self.tensor.grad = self.grad.to(self.tensor.device)
+            self.tensor.grad = self.grad.to(self.tensor.device, self.grad_dtype)
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...] | None:
@@ -207,6 +207,8 @@ def _remember_guards(learn: Learner) -> Undo:
 class Snapshot:
     "A learner's state at one moment, from `learn.snapshot()`. As a `with` block, it restores on exit."
 
+    _copies_gradients = True
+
     def __init__(self, learn: Learner) -> None:
         self._learn = learn
         self._values: list[_Values] = []
@@ -234,7 +236,8 @@ class Snapshot:
         tensors = [
             t for t, zone in found if isinstance(t, Tensor) and has_values(t) and t.is_leaf and is_state(t, zone)
         ]
-        with_grads = {id(t): t for t in [*tensors, *(t.grad for t in tensors)] if t is not None and t.is_leaf}
+        grads = [t.grad for t in tensors if self._copies_gradients and t.grad is not None and t.grad.is_leaf]
+        with_grads = {id(t): t for t in tensors + grads}
         spare = {id(values.tensor): values.host for values in self._values}
         self._values = _copy_to_host(list(with_grads.values()), spare)
 
@@ -266,6 +269,8 @@ class Snapshot:
 # %% ../../nbs/api/snapshot.ipynb #a0d88ca3
 class Rollback(Snapshot):
     "The state of the model, the optimizer, the data order and the callbacks that shape training."
+
+    _copies_gradients = False  # the clean-up zeroes them
 
     def _roots(self) -> tuple[list[Any], list[Any]]:
         learn = self._learn

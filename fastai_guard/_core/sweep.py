@@ -110,6 +110,7 @@ class _SweepWatcher(BatchWatcher):
 
     def pre_after_batch(self) -> None:
         self.recorded = len(self.learn.recorder.losses)
+        self.learn.loss = self.learn.loss.as_subclass(Tensor)  # fastai's subclass is slow to record
 
     def post_after_batch(self) -> None:
         super().post_after_batch()

@@ -81,7 +81,9 @@ def _floats(tensor: Tensor) -> Tensor:
 def _device_sum(tensors: Sequence[Tensor]) -> Tensor:
     small = [t for t in tensors if t.numel() <= SMALL]
     if len(small) < len(tensors):
-        small += norms([t for t in tensors if t.numel() > SMALL])
+        large = [t for t in tensors if t.numel() > SMALL]
+        # On the CPU a sum is the quickest pass; on an accelerator one launch for all beats a launch for each.
+        small += [t.sum(dtype=torch.float32) for t in large] if large[0].is_cpu else norms(large)
     return flattened(small).sum(dtype=torch.float32)
 
 
