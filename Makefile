@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test lint export check-export test-all test-models test-versions bench docs outputs
 
-demo: $(VENV)/.has-dev
+demo: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/python tools/demo.py nbs/quickstart.ipynb
 
 test: lint check-export $(VENV)/.has-test
@@ -42,6 +42,25 @@ test-versions: .venv-oldest/.has-pins .venv-newest/.has-pins
 bench: $(VENV)/.has-bench
 	MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 PYTHONPATH=tests \
 		$(BIN)/python benchmarks/run.py $(ONLY)
+
+# Run every notebook, and save what it shows. The site is built from these outputs.
+outputs: $(VENV)/.has-dev $(VENV)/.has-test
+	PYTHONWARNINGS=ignore::FutureWarning $(BIN)/nbdev-test --save
+	$(BIN)/python tools/drop_bars.py
+
+# The site goes to _docs/. The README's links lead to the notebooks.
+docs: $(VENV)/.has-dev $(VENV)/.has-test $(if $(shell command -v quarto),,$(VENV)/bin/quarto)
+	$(BIN)/nbdev-docs
+	$(BIN)/nbdev-readme
+	perl -pi -e 's,\]\(([\w/]+\.ipynb),](nbs/$$1,g' README.md
+
+# Where Quarto is not installed, take conda-forge's build, which has to run inside its environment.
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
+$(VENV)/bin/quarto: | $(BIN)/python
+	@test -n "$(CONDA)" || { echo "The docs need Quarto (https://quarto.org), or micromamba to fetch it."; exit 1; }
+	$(CONDA) create --quiet --yes --prefix $(abspath $(VENV))/quarto --override-channels --channel conda-forge quarto
+	printf '#!/bin/sh\nexec "%s" run --prefix "%s" quarto "$$@"\n' "$(CONDA)" "$(abspath $(VENV))/quarto" > $@
+	chmod +x $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from textwrap import indent
 
+from drop_bars import as_seen
 from execnb.shell import CaptureShell
 from fastcore.nbio import read_nb
 from fastcore.xtras import working_directory
@@ -14,16 +15,11 @@ def shown(output: dict) -> str:
     data = output.get("data", {})
     if "image/png" in data:
         return "(a plot, which Jupyter shows here)"
-    return (
-        ""
-        if "text/html" in data and output["output_type"] == "display_data"
-        else "".join(output.get("text") or data.get("text/plain", ""))
-    )
+    return as_seen("".join(output.get("text") or data.get("text/plain", "")))
 
 
 def run(path: Path) -> None:
     shell, cells = CaptureShell(), read_nb(path).cells
-    shell.run("import fastprogress; fastprogress.fastprogress.NO_BAR = True")
     for cell in cells:
         hidden = cell.source.startswith("#| hide")
         if not hidden:
