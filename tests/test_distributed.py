@@ -74,6 +74,7 @@ def test_rank_0_tells_of_another_ranks_validation_row(seen):
         ("diverged", "diverged"),
         ("refused", "checkpoint-mismatch"),
         ("signalled", "KeyboardInterrupt"),
+        ("signalled in the last validation", "KeyboardInterrupt"),
     ],
 )
 def test_a_fault_on_one_rank_raises_on_all(seen, name, result):

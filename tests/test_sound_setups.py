@@ -154,6 +154,37 @@ def bfloat16():
     )
 
 
+class BinaryDice(nn.Module):
+    ignore_index = 255
+
+    def forward(self, pred, y):
+        p = pred.sigmoid().squeeze(1) * (y != self.ignore_index)
+        return 1 - (2 * (p * y).sum() + 1) / (p.sum() + y.sum() + 1)
+
+
+def binary_masks():
+    x = data()[0].view(-1, 1, 8, 8)
+    return dict(model=lambda: nn.Conv2d(1, 1, 1), xy=(x, (x[:, 0] > 0.5).long()), loss_func=BinaryDice(), opt_func=SGD)
+
+
+class CountsFromOne(CrossEntropyLossFlat):
+    def __call__(self, pred, y):
+        return super().__call__(pred, y - 1)
+
+
+class NothingAtFirst(Callback):
+    "As a triplet loss does for a batch without a triplet."
+
+    def before_backward(self):
+        if self.train_iter == 0:
+            self.learn.loss_grad = torch.tensor(0.0, requires_grad=True)
+
+
+def body_removed(learn):
+    learn.create_opt()
+    learn.opt.param_lists, learn.opt.hypers = learn.opt.param_lists[1:], learn.opt.hypers[1:]
+
+
 MORE = {
     "frozen body": lambda: dict(model=frozen_body, cbs=[BnFreeze()]),
     "switching requires_grad": lambda: dict(cbs=[Alternate()]),
@@ -168,6 +199,11 @@ MORE = {
         loss_func=lambda out, y: F.cross_entropy(out["logits"], y),
     ),
     "head alone": lambda: dict(then=head_only),
+    "head alone, by opt_func": lambda: dict(splitter=body_and_head, opt_func=lambda groups, lr: Adam(groups[-1], lr)),
+    "head alone, by hand": lambda: dict(splitter=body_and_head, then=body_removed),
+    "binary masks": binary_masks,
+    "a loss that maps its labels": lambda: dict(xy=(data()[0], data()[1] + 1), loss_func=CountsFromOne()),
+    "a first batch with nothing to learn": lambda: dict(cbs=[NothingAtFirst()]),
     "master copies": lambda: dict(cbs=[ModelToHalf(), MasterCopies(max_loss_scale=2.0**19)]),
     "flat buffer": flat_buffer,
     "split over devices": lambda: dict(model=Split),

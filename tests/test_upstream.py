@@ -101,5 +101,7 @@ def test_no_other_module_reads_a_private_attribute():
     nodes = [node for file, tree in trees.items() if file.name != "upstream.py" for node in ast.walk(tree)]
     ours = {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
     ours |= {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
+    fields = [line for n in nodes if isinstance(n, ast.ClassDef) for line in n.body if isinstance(line, ast.Assign)]
+    ours |= {target.id for line in fields for target in line.targets if isinstance(target, ast.Name)}
     read = {n.attr for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[-1] != "_"}
     assert read - ours == {"_getframe", "_make"}  # both documented by Python

@@ -117,6 +117,8 @@ def scenarios():
     yield "resumed", together(saving("a", seed=3), fine_tune)
     yield "refused", together(saving("a"), fit)
     yield "signalled", together(saving("b", *on_rank_1(send_once("after_pred", 8, signal.SIGINT))), fine_tune)
+    late = on_rank_1(send_once("before_validate", 4, signal.SIGINT))
+    yield "signalled in the last validation", together(saving("c", *late), fine_tune)
     yield "resumed after a signal", together(saving("b"), fine_tune)
 
 

@@ -24,14 +24,14 @@ from .callback import GuardCB
 from .checks import crashes, data, devices, numerics, wiring
 from .findings import Fault, Finding, GuardError, Repair, Report, noted
 from .loop import Fit
-from .optimizers import groups
+from .optimizers import groups, held
 from .reporter import Reporter
 from .snapshot import Pinned, limits_of
 from .tensors import is_lazy_module, n_values
 from .trial import mock_fit
 from .upstream import BatchNorm
 from .watchers.batches import BatchWatcher
-from .watchers.setup import SetupWatcher, optimizer_faults
+from .watchers.setup import SetupWatcher, gradients_may_move, optimizer_faults
 
 # %% ../../nbs/api/diagnosis.ipynb #13cfc8ab
 class _Collector(Reporter):
@@ -45,7 +45,9 @@ class _Collector(Reporter):
         if not isinstance(fault, Repair):
             return fault
         fault.apply()
-        return noted(fault.finding, "a guarded fit repairs this")
+        return noted(
+            fault.finding, "a guarded fit repairs this" if self.repair else "with repair=False, a fit stops here"
+        )
 
     def record(self, findings: Sequence[Finding]) -> None:
         for finding in findings:
@@ -93,17 +95,20 @@ class _OneBatch(BatchWatcher):
     pre_before_validate = post_after_batch
 
 # %% ../../nbs/api/diagnosis.ipynb #dad8d95c
-def _unexplained(error: Exception, in_loader: bool) -> Finding:
+def _unexplained(error: Exception, in_loader: bool, has_optimizer: bool) -> Finding:
     code, fact = ("empty-loader", "gave no batch") if in_loader else ("no-gradient", "gave no gradient")
+    if not has_optimizer:
+        code, fact = "optimizer-disconnected", "got no optimizer from the splitter and opt_func"
     message = f"The trial {fact}: it raised {type(error).__name__}.\n{str(error).strip()[:500]}"
     return Finding(
         code, "error", message, {"exception": type(error).__name__}, "learn.fit(1)  # shows the whole traceback"
     )
 
 
-def _trial(learn: Learner, collector: _Collector) -> None:
+def _trial(learn: Learner, collector: _Collector, thawed: bool = False) -> None:
     if any(map(is_lazy_module, learn.model.modules())):  # taking shape cannot be undone, so a copy does it
-        unborn = {id(t): type(t)(device=t.device, dtype=t.dtype) for t in learn.model.buffers() if is_lazy(t)}
+        lazy: list[Any] = [t for t in learn.model.buffers() if is_lazy(t)]
+        unborn = {id(t): type(t)(device=t.device, dtype=t.dtype) for t in lazy}
         learn.model, learn.opt = deepcopy((learn.model, learn.opt), unborn)  # lazy buffers cannot copy themselves
     fit = Fit(learn, collector, {})
     fit.watchers += [setup := SetupWatcher(fit), batch := _OneBatch(fit)]
@@ -113,9 +118,23 @@ def _trial(learn: Learner, collector: _Collector) -> None:
     except GuardError as error:
         collector.record([f for f in error.findings if collector.wants(f.code)])
     except Exception as error:
-        collector.record([_unexplained(error, batch.loading)])
+        collector.record([_unexplained(error, batch.loading, learn.opt is not None)])
     if setup.first_batch:
         collector.collect(lambda: wiring.all_frozen(learn))
+    if not thawed and any(code == "all-frozen" for code, _ in collector.found):
+        if params := [p for p in learn.model.parameters() if p.is_floating_point()]:
+            for p in params:
+                p.requires_grad = True
+            learn.opt = None
+            _trial(learn, collector, thawed=True)
+    elif setup.unconnected and learn.opt is not None and not gradients_may_move(learn):
+        collector.collect(lambda: _wiring_without_gradients(learn))
+
+
+def _wiring_without_gradients(learn: Learner) -> Iterable[Fault]:
+    if not set(held(learn.opt)).isdisjoint(parts.parameters(learn).values()):
+        return wiring.optimizer_incomplete(learn, after_backward=False)
+    return [wiring.unfed(learn)] if any(p.requires_grad for p in learn.model.parameters()) else []
 
 # %% ../../nbs/api/diagnosis.ipynb #b7874857
 def _static(learn: Learner) -> Iterator[Callable[[], Iterable[Fault]]]:

@@ -108,19 +108,14 @@ def zone_of(thing: object, parent: Zone) -> Zone:
     return max(parent, Zone.LOADER) if issubclass(cls, LOADERS) else parent
 
 
-def _is_order(thing: Any) -> bool:
-    if isinstance(thing, Tensor | np.ndarray):
-        return thing.ndim == 1 and "int" in str(thing.dtype)
-    return isinstance(thing, SEQUENCES) and isinstance(thing[0], Integral)
-
-
 def is_state(thing: Any, zone: Zone) -> bool:
     "Whether the contents of a container, a tensor or an array in `zone` are to be copied."
     if zone is not Zone.LOADER:
         return zone is Zone.MODEL
     if isinstance(thing, Tensor | np.ndarray):
-        return (thing.numel() if isinstance(thing, Tensor) else thing.size) <= _SMALL_ARRAY or _is_order(thing)
-    return len(thing) <= SHORT or _is_order(thing)
+        per_row = thing.ndim == 1 and ("int" in str(thing.dtype) or "float" in str(thing.dtype))  # an order, or odds
+        return per_row or (thing.numel() if isinstance(thing, Tensor) else thing.size) <= _SMALL_ARRAY
+    return len(thing) <= SHORT or (isinstance(thing, SEQUENCES) and isinstance(thing[0], Integral))
 
 
 def is_log(container: Any, least: int = SHORT) -> bool:

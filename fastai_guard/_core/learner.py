@@ -167,13 +167,14 @@ def _create_opt(stock: Callable[..., Any], learn: Learner) -> None:
     if _is_guarded(learn) and ranks.size > 1 and id(learn) not in running:  # one rank must not fail alone
         reporter_of(learn).report(wiring.all_frozen(learn), ranks)
     try:
-        stock(learn)
+        with wiring.splitter_watched(learn) as offered:
+            stock(learn)
     except Exception as error:
         finding = wiring.why_no_optimizer(learn) if _is_guarded(learn) else None
         if finding and reporter_of(learn).wants(finding.code):
             raise reporter_of(learn).error(finding) from error
         raise
-    wiring.note_built(learn, earlier)
+    wiring.note_built(learn, earlier, offered)
     if (call := _calls.get(id(learn))) and not call.hypers:
         call.hypers = copy_hypers(learn.opt)
 

@@ -32,7 +32,7 @@ class Mark:
         self.found = list(walk(roots, datasets(learn), [*skip, *plumbing]))
         self.tables = [vars(thing) for thing, _ in self.found if _has_attributes(thing)]
         self.tables += [c for c, zone in self.found if isinstance(c, CONTAINERS) and _is_short(c, zone)]
-        self.slotted = [thing for thing, _ in self.found if slots(type(thing)) and is_open(thing)]
+        self.slotted = [thing for thing, _ in self.found if _has_slots(thing)]
         self.dials = [dial(thing) for thing, _ in self.found if draws and isinstance(thing, GENERATORS)]
 
     def set(self) -> None:
@@ -53,13 +53,18 @@ def _has_attributes(thing: Any) -> bool:
     return plain and is_open(thing) and not is_lazy_module(thing)  # taking shape cannot be undone
 
 
+def _has_slots(thing: Any) -> bool:
+    cls: type = type(thing)
+    return bool(slots(cls)) and is_open(thing)
+
+
 def _is_short(container: Any, zone: Zone) -> bool:
     return zone is not Zone.DATA and len(container) <= SHORT
 
 # %% ../../nbs/api/marks.ipynb #a173c48e
 def _is_writable(t: Any) -> bool:
     plain = isinstance(t, Tensor) and has_values(t) and t.layout == torch.strided and not t.is_quantized
-    return plain and not (isinstance(t, nn.Parameter) or t.requires_grad or t.is_inference() or 0 in t.stride())
+    return plain and not (t.requires_grad or t.is_inference() or 0 in t.stride())
 
 
 class ModelMark(Mark):
@@ -67,7 +72,10 @@ class ModelMark(Mark):
 
     def __init__(self, learn: Learner, earlier: "ModelMark | None" = None) -> None:
         super().__init__(learn, [*parts.roots(learn).values(), *parts.buffers(learn).values()])
+        own = [m for m in parts.modules(learn).values() if not type(m).__module__.startswith("torch.")]
+        averages = {id(p) for m in own for p in m.parameters(recurse=False) if p.is_floating_point()}
         tensors = [t for t, zone in self.found if zone is Zone.MODEL and _is_writable(t)]
+        tensors = [t for t in tensors if not isinstance(t, nn.Parameter) or id(t) in averages]
         known = earlier.changes() if earlier else {}
         self.large = {id(t): known[id(t)] for t in tensors if id(t) in known}  # whether each has been seen to change
         self.on_trial = [(t, t.to("cpu", copy=True)) for t in tensors if t.numel() > SMALL and id(t) not in known]

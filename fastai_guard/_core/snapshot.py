@@ -22,7 +22,18 @@ from torch import Tensor
 from . import parts
 from .findings import Finding, GuardError, listed
 from .generators import GENERATORS, Dial, dial, global_dials
-from .graph import BY_REFERENCE, CONTAINERS, Zone, datasets, fields, is_open, is_state, slots, walk
+from fastai_guard._core.graph import (
+    BY_REFERENCE,
+    CONTAINERS,
+    LOADERS,
+    Zone,
+    datasets,
+    fields,
+    is_open,
+    is_state,
+    slots,
+    walk,
+)
 from .optimizers import misplaced_state
 from .signals import to_the_end
 from .tensors import has_values, is_lazy_module, stored
@@ -146,9 +157,6 @@ def _copy_to_host(tensors: list[Tensor], spare: dict[int, Tensor]) -> list[_Valu
     raise GuardError(Finding("cannot-restore", "error", message, {"bytes": size, "free": free}, fix)) from cause
 
 # %% ../../nbs/api/snapshot.ipynb #2d44f5c1
-_RENEWED = {"it", *BY_REFERENCE}  # iterators that loaders make afresh for each epoch
-
-
 def _is_one_shot(thing: object) -> bool:
     return isinstance(thing, Iterator) and not is_open(thing) and not hasattr(thing, "fileno")
 
@@ -160,7 +168,8 @@ def _limit_of(thing: Any) -> tuple[str, str] | None:
     if is_lazy_module(thing):
         why = f"the shape of a {type(thing).__name__}, which will keep its first shape and get new initial weights"
         return why, "Run one batch through the model first: learn.validate()"
-    if is_open(thing) and any(_is_one_shot(value) for key, value in fields(thing).items() if key not in _RENEWED):
+    renewed = BY_REFERENCE | {"it"} if isinstance(thing, LOADERS) else BY_REFERENCE  # made afresh for each epoch
+    if is_open(thing) and any(_is_one_shot(value) for key, value in fields(thing).items() if key not in renewed):
         why = f"the position of a one-shot iterator in a {type(thing).__name__}"
         return why, "Use a list, or a dataset whose __iter__ starts afresh each time."
     return None

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from . import parts
 from .callback import GuardCB, require_count
-from .checks import crashes, data, numerics
+from .checks import data, numerics
 from .findings import Finding, counted, noted
 from .learner import around, own_cbs_added
 from .loop import Fit
@@ -105,7 +105,7 @@ class _SweepWatcher(BatchWatcher):
             raise _BlownUp from error
 
     def interrupted(self, error: BaseException) -> None:
-        good = self.last_good if crashes.is_numerical(error) and self.fit.step.taken else None
+        good = self.last_good if numerics.is_numerical(error) and self.fit.step.taken else None
         self.wrecked = bool(good and (self.blown_up or numerics.fails_now(self.learn, good)))
 
     def pre_after_batch(self) -> None:

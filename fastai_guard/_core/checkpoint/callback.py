@@ -21,7 +21,6 @@ class CheckpointCB(Passive):
     "Write checkpoints during each fit, at its end, and on Ctrl-C or SIGTERM, and resume from them."
 
     name = "checkpoint"
-    _used = False
 
     def __init__(
         self,
@@ -45,11 +44,11 @@ class CheckpointCB(Passive):
         require_count("keep", keep)
         require_flag("resume", resume)
         self.fname, self.every_steps, self.every_seconds = fname, every_steps, every_seconds
-        self.keep, self.resume = keep, resume
+        self.keep, self.resume, self._token = keep, resume, object()
 
     def _watchers(self, fit: Fit) -> list[Watcher]:
         if len(own_cbs(fit.learn, CheckpointCB)) > 1:
             raise ValueError("A fit takes one CheckpointCB. Remove the other: learn.remove_cb(CheckpointCB)")
         path = Path(fit.learn.path) / fit.learn.model_dir / self.fname
-        resume, self._used = ResumeWatcher(fit, path, afresh=not self.resume and not self._used), True
+        resume = ResumeWatcher(fit, path, None if self.resume else self._token)
         return [resume, SaveWatcher(resume, self)]

@@ -26,6 +26,7 @@ class Broken(NamedTuple):
     first_of_call: int  # The number of the call's first fit
     identity: dict[str, Any]  # What the same call would look like now
     settings: dict[str, Any]  # As the failure left them
+    raised: list[list[str]]  # The code, message and fix of each finding, if it ended in a `GuardError`
 
 
 @dataclass
@@ -36,7 +37,8 @@ class Course:
     step: int = 0  # Training batches in the fits before it
     broken: Broken | None = None
     broken_fit: int = -1
-    abandoned: set[int] = field(default_factory=set)
+    abandoned: dict[int, list[list[str]]] = field(default_factory=dict)  # What each has raised, by its number
+    cleared_by: object = None  # Stands for the callback with `resume=False` that began this course
     splits: dict[int, tuple[Any, str]] = field(default_factory=dict)
 
     def split(self, loader: Any) -> str:
@@ -47,7 +49,7 @@ class Course:
 
     def find(self, folder: Folder, identity: dict[str, Any], call: Call) -> tuple[Path, dict[str, Any]] | None:
         "Settle the number of the fit that is starting, and return the checkpoint that it has, if any."
-        self.abandoned.update(n for header in folder.headers.values() for n in header["abandoned"])
+        self.abandoned |= {n: raised for header in folder.headers.values() for n, raised in header["abandoned"]}
         if self.broken and call.text and (call.text, call.fits) == (self.broken.call, 1):
             self.fit = self.broken.first_of_call
         while files := folder.of_fit(self.fit):
@@ -57,7 +59,7 @@ class Course:
             if self.fit < self.broken_fit:
                 self.fit = self.broken_fit
             elif live or self.fit in self.abandoned:
-                self.abandoned.add(self.fit)
+                self.abandoned.setdefault(self.fit, live.raised if live else [])
                 self.fit += 1
             else:
                 raise GuardError(mismatch(folder.path, saved, identity))

@@ -6,6 +6,7 @@
 __all__ = ['PLAIN', 'KEEP', 'Encoder', 'Decoder']
 
 # %% ../../../nbs/api/checkpoint/encoding.ipynb #34cd4b1f
+import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -51,6 +52,22 @@ def _sequence_kind(thing: Any) -> str | None:
     )
 
 
+_NEW_GENERATORS: dict[str, Any] = {
+    "python": random.Random,
+    "numpy legacy": np.random.RandomState,
+    "numpy": np.random.default_rng,
+    "torch": torch.Generator,
+}
+
+
+def _generator_kind(thing: Any) -> str | None:
+    "How to make one like `thing`, if training is what made it."
+    if isinstance(thing, np.random.Generator):
+        return "numpy" if type(thing.bit_generator) is np.random.PCG64 else None
+    on_host = not isinstance(thing, torch.Generator) or thing.device.type == "cpu"
+    return next((kind for kind, cls in _NEW_GENERATORS.items() if type(thing) is cls and on_host), None)
+
+
 def _is_frameworks(thing: Any) -> bool:
     return type(thing).__module__.startswith(_FRAMEWORKS)
 
@@ -79,7 +96,8 @@ class Encoder:
             self.paths[id(thing)] = path, thing
         zone = Zone.DATA if id(thing) in self.data else zone_of(thing, zone)
         if isinstance(thing, (Dial, *GENERATORS)):
-            return {"generator": self.encode((thing if isinstance(thing, Dial) else dial(thing)).get(), f"{path}/")}
+            state = (thing if isinstance(thing, Dial) else dial(thing)).get()
+            return {"generator": self.encode(state, f"{path}/"), "kind": _generator_kind(thing)}
         if isinstance(thing, Tensor | np.ndarray):
             return self._array(thing, path, users) if is_state(thing, zone) else {"other": None}
         if isinstance(thing, dict) or _sequence_kind(thing):
@@ -189,6 +207,7 @@ class Decoder:
         self.tensors, self.home, self.settings = tensors, home, settings or {}  # `settings` replace nodes, by path
         self.objects: dict[str, Any] = {}
         self.filled: set[int] = set()
+        self.parameters: set[tuple] = set()  # the memory of those that have been filled
         self.lost: list[str] = []  # the paths of modules that had no live object
 
     def decode(self, node: Any, live: Any, path: str) -> Any:
@@ -223,7 +242,9 @@ class Decoder:
 
     def _generator(self, node: Any, live: Any, path: str) -> Any:
         if not isinstance(live, (Dial, *GENERATORS)):
-            return KEEP
+            if not node["kind"]:
+                return KEEP
+            live = _NEW_GENERATORS[node["kind"]]()
         state = Decoder(self.tensors, torch.device("cpu")).decode(node["generator"], KEEP, f"{path}/")
         (live if isinstance(live, Dial) else dial(live)).set(state)
         return live
@@ -310,23 +331,34 @@ class Decoder:
             live.materialize(shape, dtype=values.dtype)
         is_tensor = isinstance(live, Tensor)
         device = live.device if is_tensor else self.home if node["beside_model"] else torch.device("cpu")
-        if is_tensor and _fits(live, values, shape):
+        if is_tensor and _fits(live, values, shape) and not self._would_spoil(live, values):
             stored(live).copy_(values)
         elif isinstance(live, nn.Parameter):
             live.data = values.to(device, copy=True)
         else:
             live = values.to(device, copy=True)
             live = live if live.shape == shape else live.expand(shape)
+        if isinstance(live, nn.Parameter) and live.layout == torch.strided:
+            self.parameters.add(_memory(live))
         if "grad" in node:
             live.requires_grad = node["requires_grad"]
             live.grad = self._gradient(node["grad"], live, f"{path}.grad")
         return live
+
+    def _would_spoil(self, live: Tensor, values: Tensor) -> bool:
+        "Whether `live` is a view of a parameter here, and was not in the file: spectral norm's `weight` starts as one."
+        is_view = not isinstance(live, nn.Parameter) and _memory(live) in self.parameters
+        return is_view and not torch.equal(stored(live).cpu(), values)
 
     def _gradient(self, node: Any, p: Tensor, path: str) -> Tensor | None:
         if node in ("zeros", "overflowed"):
             return (torch.empty_like(p) if p.grad is None else p.grad).fill_(0 if node == "zeros" else torch.inf)
         grad = self.decode(node, KEEP if p.grad is None else p.grad, path)
         return grad.to(p.device) if isinstance(grad, Tensor) else None
+
+
+def _memory(t: Tensor) -> tuple:
+    return t.device, stored(t).untyped_storage().data_ptr()
 
 
 def _fits(live: Tensor, values: Tensor, shape: tuple[int, ...]) -> bool:

@@ -34,17 +34,22 @@ class ResumeWatcher(Watcher):
     header: dict[str, Any] = {}
     data_order: dict[str, Any] | None = None  # as it was at the start of the present epoch
 
-    def __init__(self, fit: Fit, path: Path, afresh: bool) -> None:
+    def __init__(self, fit: Fit, path: Path, clear_once_for: object) -> None:
         super().__init__(fit)
-        self.path, self.afresh = path, afresh
+        self.path, self.token = path, clear_once_for
 
     def start(self) -> None:
         learn, known = self.learn, courses.setdefault(self.learn, {})
+        self.afresh = bool(self.token) and known.get(self.path.resolve(), Course()).cleared_by is not self.token
         if self.afresh or self.path.resolve() not in known:
-            known[self.path.resolve()] = Course()
+            known[self.path.resolve()] = Course(cleared_by=self.token)
         self.course = known[self.path.resolve()]
         self.identity, self.settings = self.identify(), state.settings(learn)
         found = self.from_rank_0(self.search)
+        if found and (raised := self.course.abandoned.get(self.course.fit)):
+            self.course.fit += 1
+            again = "\nthis is what the fit raised in an earlier run; it was not run again"
+            raise self.reporter.error(*(Finding(code, "error", text + again, {}, fix) for code, text, fix in raised))
         self.first_of_call = self.course.fit - self.fit.call.fits + 1
         self.fit.exits.push(self.note_the_end)
         self.step = self.course.step
@@ -87,6 +92,8 @@ class ResumeWatcher(Watcher):
         self.identity, self.step = self.header["identity"], self.header["step"]
         broken = self.course.broken  # a live learner has moved on since, so only the user's own edits are settings
         self.own_settings = {k: v for k, v in self.settings.items() if not broken or broken.settings.get(k) != v}
+        untrained = set(json.loads(saved["ranks"][self.fit.ranks.rank]["state"]["json"])["settings"])
+        self.settings = {path: value for path, value in self.settings.items() if path in untrained}
         if self.header["finished"] or self.course.fit in self.course.abandoned:
             self.pass_over(file)
         else:
@@ -153,7 +160,7 @@ class ResumeWatcher(Watcher):
         elif course.fit >= course.broken_fit:
             with suppress(Exception):  # after a CUDA assertion nothing can be read
                 schedule = {key: value for key, value in self.identity.items() if key.startswith("schedule")}
-                course.broken = Broken(
-                    self.fit.call.text, self.first_of_call, self.identify() | schedule, state.settings(self.learn)
-                )
+                raised = [[f.code, f.message, f.fix] for f in error.findings] if isinstance(error, GuardError) else []
+                identity, settings = self.identify() | schedule, state.settings(self.learn)
+                course.broken = Broken(self.fit.call.text, self.first_of_call, identity, settings, raised)
                 course.broken_fit = course.fit

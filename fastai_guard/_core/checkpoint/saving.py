@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 from fastai.callback.progress import ProgressCallback
+from fastai.learner import Learner
 
 from .. import optimizers, parts
 from . import state
 from .encoding import Encoder
+from .identity import layers, optimizer_kind
 from .resuming import ResumeWatcher
 from ..checks import numerics
 from ..findings import Fault, Finding, listed
@@ -50,7 +52,7 @@ class SaveWatcher(Watcher):
     def post_before_train(self) -> None:
         learn, header = self.learn, self.resume.header
         if self.mark is None:
-            self.dls, self.made = learn.dls, state.encode(learn, parts.weights(learn).values())[1].strangers
+            self.makeup, self.made = _makeup(learn), state.encode(learn, parts.weights(learn).values())[1].strangers
             reached = walk([vars(learn)], datasets(learn))
             self.reporter.report(limits(thing for thing, _ in reached if not is_lazy_module(thing)))
         self.boundary(header["batch"] if self.fit.batches else 0, plan=True)
@@ -130,6 +132,8 @@ class SaveWatcher(Watcher):
         if self.mark:
             self.position = {"step": self.resume.step, "epoch": self.learn.epoch, "batch": 0, "finished": True}
             self.save()
+        if self.fit.ranks.size > 1:
+            self.agree(False, bool(self.fit.deferred or self.fit.gate.pending))
 
     # Writing
 
@@ -166,7 +170,7 @@ class SaveWatcher(Watcher):
             return
         header = self.position | {
             "fit": resume.course.fit,
-            "abandoned": sorted(resume.course.abandoned),
+            "abandoned": sorted(resume.course.abandoned.items()),
             "identity": resume.identity,
         }
         contents = {
@@ -185,17 +189,28 @@ class SaveWatcher(Watcher):
     def unsaved(self, encoder: Encoder) -> Iterator[Fault]:
         "Objects that training has made or replaced, and that a new process will not have."
         new = [path for path, thing in encoder.strangers.items() if not _same(self.made.get(path), thing)]
-        if new := new + ["learn.dls"] * (self.learn.dls is not self.dls):
+        if new := new + [name for name, part in _makeup(self.learn).items() if part != self.makeup[name]]:
             message = (
                 f"A checkpoint cannot restore {listed(new, 3)}: training has changed it, and it is not plain data."
             )
-            fix = "Keep such state in tensors, numbers, strings, lists and dicts, or in an object that __init__ makes."
+            fix = "Change it between fits, not in one; or keep such state in tensors, numbers, lists and dicts."
             yield Finding("cannot-restore", "warning", message, {"state": new}, fix)
 
     def warn(self, why: str, fix: str) -> None:
         message = f"No checkpoint was written at step {self.position['step']}: {why}."
         message += "\ntraining goes on, and the older files stay"
         self.reporter.report([Finding("checkpoint-failed", "warning", message, {"step": self.position["step"]}, fix)])
+
+
+def _makeup(learn: Learner) -> dict[str, Any]:
+    "The parts that a script builds and a file cannot."
+    return {
+        "learn.dls": learn.dls,
+        "learn.loss_func": parts.users_loss(learn),
+        "learn.opt": optimizer_kind(learn),
+        "learn.cbs": [type(cb) for cb in learn.cbs if not isinstance(cb, parts.Passive | ProgressCallback)],
+        "the layers of learn.model": layers(learn),
+    }
 
 
 def _same(was: Any, now: Any) -> bool:

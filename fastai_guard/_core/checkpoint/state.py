@@ -7,6 +7,7 @@ __all__ = ['encode', 'settings', 'pack', 'pack_data_order', 'unpack', 'plain_wei
 
 # %% ../../../nbs/api/checkpoint/state.ipynb #f5d9799c
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -70,13 +71,13 @@ def encode(learn: Learner, skip: Iterable[Any] = ()) -> tuple[dict[str, Any], En
     return nodes | {"learner": encoder.attributes(_attributes(learn), "learner")}, encoder
 
 # %% ../../../nbs/api/checkpoint/state.ipynb #63daffbd
-_COUNTERS = {f"learner.{name}" for name in ("epoch", "iter", "train_iter", "pct_train")}
+_LOOPS_OWN = re.compile(r"learner\.(epoch|iter|train_iter|pct_train|n_epoch|n_iter)|.*\.(training|run)|Recorder 0\..*")
 
 
 def settings(learn: Learner) -> dict[str, Any]:
-    "The attributes that are plain data, by path, but for the optimizer's and the loop's own."
+    "The attributes that are plain data, by path, but for the optimizer's and those that any fit or validation sets."
     found = encode(learn, skip=[*parts.weights(learn).values(), learn.opt])[1].settings
-    return {path: node for path, node in found.items() if path not in _COUNTERS}
+    return {path: node for path, node in found.items() if not _LOOPS_OWN.fullmatch(path)}
 
 
 def _on_host(t: Tensor, copy: bool) -> Tensor:

@@ -8,7 +8,9 @@ __all__ = ['batch_size', 'length', 'empty_loader', 'used_up', 'locate', 'ignore_
 
 # %% ../../../nbs/api/checks/data.ipynb #6e8584fa
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from inspect import isfunction, ismethod
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +23,7 @@ from torch import Tensor
 
 from .. import parts
 from ..findings import Fault, Finding, counted, listed
+from ..generators import no_draws
 from ..tensors import stored
 from ..upstream import DRAWN_INDICES
 
@@ -49,7 +52,10 @@ def empty_loader(loader: Any) -> Iterator[Fault]:
     )
     message = f"The training loader has no batch: {counted(rows or 0, 'row')}, bs={bs}, drop_last={drops}."
     fix = "Check the path, the filters and the split that made the training set."
-    if rows and drops:
+    if isinstance(loader, DataLoader) and hasattr(loader, "seq_len"):  # its rows are slices of one long text
+        message = f"The training loader has no batch: its texts have too few tokens for bs={bs}."
+        fix = "Build the loaders with a smaller bs, or with more text."
+    elif rows and drops:
         message += "\ndrop_last drops the one batch that there is, since it is not full"
         fix = f"learn.dls.train.bs = {rows}" if isinstance(loader, DataLoader) else f"Build it with batch_size={rows}."
     yield Finding("empty-loader", "error", message, {"rows": rows, "bs": bs, "drop_last": drops}, fix)
@@ -75,13 +81,30 @@ def _batch_items(loader: Any, n: int) -> list[int]:
     return [int(index) for index in order[n * bs : (n + 1) * bs] if hasattr(index, "__index__")]
 
 
+_STOCK = ("fastai.", "fastcore.", "fasttransform.", "torch.", "builtins", "functools")
+
+
+def _is_users(code: Any) -> bool:
+    return not str((code if isfunction(code) or ismethod(code) else type(code)).__module__).startswith(_STOCK)
+
+
+def _is_reordered(learn: Learner, items: list[int], n_bad: int) -> bool:
+    "Whether the user's code in the loader has sorted or skipped items, as far as their labels tell."
+    hooks = [getattr(learn.dl, name, None) for name in ("collate_fn", "after_item", "before_batch", "create_batch")]
+    if any(_is_users(step) for hook in hooks for step in getattr(hook, "fs", [hook])):
+        with no_draws(), suppress(Exception):  # there may be no label, or more than a number
+            labels = zip(items, learn.yb[-1].tolist(), strict=True)
+            return sum(abs(float(learn.dl.dataset[item][-1]) - label) > 1e-4 for item, label in labels) > n_bad
+    return False
+
+
 def locate(learn: Learner, bad: Tensor) -> tuple[str, dict[str, Any]]:
     "Where the true entries of `bad`, a mask over a tensor of the present batch, come from: in words, and as evidence."
     per_row = torch.atleast_1d(bad).cpu()
     rows = per_row.reshape(len(per_row), -1).any(1).nonzero().flatten().tolist()
     items, split = _batch_items(learn.dl, learn.iter), "training" if learn.training else "validation"
     evidence = {"rows": rows, "batch": learn.iter, "split": split}
-    if len(items) != len(per_row):
+    if len(items) != len(per_row) or _is_reordered(learn, items, len(rows)):
         return f"{'row' if len(rows) == 1 else 'rows'} {listed(rows)} of {split} batch {learn.iter}", evidence
     items = sorted({items[row] for row in rows})
     return f"{split} {'item' if len(items) == 1 else 'items'} {listed(items)}", evidence | {"items": items}
@@ -104,7 +127,7 @@ def n_classes(pred: Any, y: Any) -> int | None:
         return None
     shape, n_labels = pred.shape, y.numel()
     n, rest = divmod(shape.numel(), max(n_labels, 1))
-    return n if n_labels and not rest and n in shape[1:] else None
+    return n if n > 1 and n_labels and not rest and n in shape[1:] else None  # one score is a binary logit
 
 
 class Labels(NamedTuple):
@@ -120,19 +143,27 @@ def _without_class(y: Tensor, classes: int, ignored: int) -> Tensor:
     return ((y < 0) | (y >= classes)) & (y != ignored)
 
 
+def _is_users_loss(learn: Learner) -> bool:
+    return _is_users(parts.users_loss(learn)) or _is_users(parts.inner_loss(learn))
+
+
+def _nearest(y: Tensor, classes: int, ignored: int) -> Tensor:
+    return y.where(y.long() == ignored, y.clamp(0, min(classes - 1, torch.iinfo(y.dtype).max)))
+
+
 def mask_labels(learn: Learner, ignored: int) -> Labels | None:
-    "Replace the labels that have no class by 0, without reading an accelerator. `None` if there can be none."
+    "Move each label without a class to the nearest, without reading an accelerator. `None` if there can be none."
     if len(learn.yb) != 1 or not (classes := n_classes(learn.pred, y := learn.yb[0])):
         return None
     if y.is_cpu:
         low, high = stored(y).aminmax()
-        if 0 <= low.item() and high.item() < classes:
+        if 0 <= low.item() and high.item() < classes or _is_users_loss(learn):
             return None
     labels = Labels(y, _without_class(y.as_subclass(Tensor), classes, ignored), classes)
-    learn.yb = (y.masked_fill(labels.bad, 0),)
+    learn.yb = (_nearest(y, classes, ignored),)
     for cb in learn.cbs:
         if isinstance(cb, MixHandler) and learn.training and vars(cb).get("stack_y"):  # it has a shuffled copy
-            cb.yb1 = tuple(y1.masked_fill(_without_class(y1, classes, ignored), 0) for y1 in cb.yb1)
+            cb.yb1 = tuple(_nearest(y1, classes, ignored) for y1 in cb.yb1)
     return labels
 
 # %% ../../../nbs/api/checks/data.ipynb #73b6d36d
@@ -150,5 +181,7 @@ def out_of_range(learn: Learner, labels: Labels) -> Finding:
         else "Correct those labels: classes count from 0."
     )
     fix += f" If {values[0]} marks unlabelled data, build the loss with ignore_index={values[0]}." * (len(values) == 1)
+    if _is_users_loss(learn) and not labels.values.is_cpu:
+        fix += " If your loss maps the labels itself, use GuardCB(ignore=['target-out-of-range'])."
     evidence |= {"values": values, "classes": labels.classes}
     return Finding("target-out-of-range", "error", message, evidence, fix)

@@ -113,6 +113,8 @@ def _mend_entries(learn: Learner) -> Iterator[Fault]:
             optimizers.core(opt).state[p].update(values)
         for p in misfits:
             optimizers.reset(opt, p)
+            if p.grad is not None and p.grad.shape != p.shape:
+                p.grad = None
         if misfits and "built" in notes(opt):
             optimizers.set_flags(learn, held(opt))
 
@@ -158,7 +160,9 @@ def stale_slow_weights(learn: Learner) -> Iterator[Fault]:
     if slow != fast:
         message = "Lookahead's slow weights do not have the shapes and types of the parameters."
     elif notes(opt).get("slow") == _slow_fingerprint(opt) and notes(opt)["fast"] != _fingerprint(held(opt)):
-        message = "Lookahead's slow weights are older than the weights that were loaded, and would pull them back."
+        message = (
+            "Lookahead's slow weights are older than the weights that were loaded or edited, and would pull them back."
+        )
     else:
         return
     evidence = {"reset": ["slow_weights"]}

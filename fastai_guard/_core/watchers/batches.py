@@ -8,6 +8,7 @@ __all__ = ['BatchWatcher']
 # %% ../../../nbs/api/watchers/batches.ipynb #601e7444
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from ..checks.numerics import Batch
 from ..findings import CODES, Finding, noted
 from ..loop import Fit, Watcher
 from ..marks import ModelMark
-from ..tensors import can_overflow, checksum, is_finite, nonfinite, stored
+from ..tensors import SMALL, can_overflow, checksum, is_finite, nonfinite, stored
 from ..upstream import buffer_table
 
 # %% ../../../nbs/api/watchers/batches.ipynb #6321e0f7
@@ -33,6 +34,7 @@ class BatchWatcher(Watcher):
     labels: data.Labels | None = None
     last_good: Batch | None = None
     planned_for: object = None
+    users: Sequence[Any] = ()  # the callbacks that do not come with fastai
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
@@ -50,9 +52,16 @@ class BatchWatcher(Watcher):
         if self.planned_for is not self.fit.step.mark and self.learn.training:
             self.planned_for = self.fit.step.mark
             self.plan()
+        self.averages = [
+            (vars(cb), name, t.clone())
+            for cb in self.users
+            for name, t in vars(cb).items()
+            if isinstance(t, Tensor) and can_overflow(t) and not t.requires_grad and t.numel() <= SMALL
+        ]
 
     def plan(self) -> None:
         learn, large = self.learn, self.fit.step.mark.large  # type: ignore[union-attr]
+        self.users = [cb for cb in learn.cbs if not (parts.is_fastais(type(cb)) or isinstance(cb, parts.Passive))]
         self.ignored = data.ignore_index(learn) if self.reporter.wants("target-out-of-range") else None
         places = {
             f"{prefix}.{name}".lstrip("."): (buffer_table(module), name, t)
@@ -138,6 +147,9 @@ class BatchWatcher(Watcher):
         learn, step = self.learn, self.fit.step
         dropped = "the gradients accumulated since the last step were dropped with it" * step.pending
         step.undo()
+        for table, name, before in self.averages:
+            if not is_finite(table.get(name)):
+                table[name] = before
         for cb in learn.cbs:
             if isinstance(cb, GradientAccumulation):
                 cb.count = 0

@@ -7,6 +7,7 @@ __all__ = ['StartEpochWatcher']
 
 # %% ../../../nbs/api/watchers/epochs.ipynb #50e5f272
 from fastai.callback.progress import ProgressCallback
+from fastai.callback.tracker import TrackerCallback
 
 from .. import parts
 from ..loop import Watcher
@@ -26,4 +27,7 @@ class StartEpochWatcher(Watcher):
         if self.passing:
             self.passing, self.fit.writes, self.fit.silenced = False, True, []
 
-    pre_after_fit = post_after_epoch
+    def pre_after_fit(self) -> None:
+        self.post_after_epoch()
+        if 0 < self.learn.n_epoch <= self.fit.arguments.get("start_epoch", 0):  # there is no best model to load
+            self.fit.silenced = [cb for cb in self.learn.cbs if isinstance(cb, TrackerCallback)]

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from .. import parts
-from ..checks import crashes, numerics
+from ..checks import numerics
+from ..checks.numerics import Batch
 from ..findings import Finding, GuardError, counted, listed, noted
 from ..loop import Fit
 from ..reporter import say
@@ -77,8 +78,14 @@ class HealthWatcher(BatchWatcher):
         params = [stored(p) for p in self.fit.step.params or self.learn.model.parameters() if can_overflow(p)]
         return _largest_norm([p for p in params if not p.is_sparse])
 
-    def broken_weights(self) -> list[str]:
-        return [name for name in nonfinite(parts.weights(self.learn)) if name not in self.unsound]
+    def broken_weights(self) -> str:
+        "The fact, if this fit has made any weight non-finite."
+        names = [name for name in nonfinite(parts.weights(self.learn)) if name not in self.unsound]
+        return f"the weights are no longer finite ({listed(names, 3)})" if names else ""
+
+    def check_weights(self) -> None:
+        if fact := max(self.fit.ranks.gather(self.broken_weights())):
+            self.diverge(fact)
 
     # Training batches
 
@@ -93,27 +100,38 @@ class HealthWatcher(BatchWatcher):
                 self.collapse()
 
     def bad_batch(self, culprit: Finding) -> None:
-        if any(self.fit.ranks.gather(broken := self.broken_weights())):
-            self.diverge(f"the weights are no longer finite ({listed(broken, 3)})")
+        self.check_weights()
         if self.guard.on_nonfinite == "raise":
+            if self.weights_to_blame():
+                self.diverge("the weights have blown up", culprit.message.split("\n")[0])
             raise self.reporter.error(noted(culprit, "the batch was taken back; the model is as it was before it"))
         self.n_skipped, self.n_bad = self.n_skipped + 1, self.n_bad + 1
         if len(self.bad_run) >= self.guard.max_bad_batches or self.n_bad >= self.learn.n_iter:
             self.give_up(culprit)
         self.reporter.report([noted(culprit, f"the batch was skipped (step {self.learn.train_iter})")])
 
-    def weights_to_blame(self) -> bool:
+    def weights_to_blame(self, gave_up: bool = False) -> bool:
         "Whether the latest run of bad batches comes from what training has done to the weights."
-        if not self.fit.step.taken or not self.last_good or all(f.code == "nonfinite-input" for f in self.bad_run[-1:]):
+        learn, good, culprit = self.learn, self.last_good, self.bad_run[-1]
+        if not self.fit.step.taken or not good or _is_located(culprit):
             return False
-        return self.has_blown_up() or any(self.fit.ranks.gather(numerics.fails_now(self.learn, self.last_good)))
+        looks_wrecked = self.has_blown_up() or self.has_grown(self.weight_size())
+        if gave_up == looks_wrecked:  # a long run and a wreck, or neither: no need to ask the model
+            return gave_up
+        if gave_up and culprit.code == "nonfinite-gradient":  # the data's, if only this batch fails again
+            verdicts = [numerics.has_finite_gradients(learn, batch) for batch in (good, Batch(learn.xb, learn.yb))]
+            return [True, False] not in self.fit.ranks.gather(verdicts)
+        return any(self.fit.ranks.gather(numerics.fails_now(learn, good)))
+
+    def has_grown(self, size: float) -> bool:
+        return size > 100 * max(self.size, 1.0)
 
     def has_blown_up(self) -> bool:
         return bool(self.first) and not fmean(self.losses) <= loss_limit(self.first)
 
     def give_up(self, culprit: Finding) -> None:
         run = f"{counted(len(self.bad_run), 'batch', 'batches')} in a row"
-        if self.weights_to_blame() or (culprit.code == "nonfinite-gradient" and self.fit.step.taken):
+        if self.weights_to_blame(gave_up=True):
             self.diverge(f"{run} were not finite", culprit.message.split("\n")[0])
         code = "nonfinite-input" if self.fit.step.taken else culprit.code
         note = f"{run} were not finite, so the fit has stopped; the model is as it was after its last good step"
@@ -122,21 +140,22 @@ class HealthWatcher(BatchWatcher):
     # Validation
 
     def pre_before_validate(self) -> None:
-        self.n_valid, self.bad_valid, self.valid_data_to_blame = 0, list[Finding](), True
+        self.n_valid, self.bad_valid = 0, list[Finding]()
 
     def post_after_loss(self) -> None:
         learn = self.learn
         if learn.training or not len(learn.yb):
             return
         self.n_valid += 1
-        if not math.isfinite(self.read()[0]) and (culprit := self.agree(numerics.first_culprit(learn, self.raw))):
-            self.bad_valid.append(culprit)
-            self.valid_data_to_blame &= not {"items", "rows"}.isdisjoint(culprit.evidence)
+        if not math.isfinite(self.read()[0]):
+            culprit = numerics.first_culprit(learn, self.raw)
+            if culprit := self.agree(culprit and numerics.with_rows(learn, culprit)):
+                self.bad_valid.append(culprit)
 
     def judge_validation(self) -> None:
         if not (bad := self.bad_valid):
             return
-        if len(bad) == self.n_valid and not self.valid_data_to_blame and bad[0].code != "nonfinite-state":
+        if len(bad) == self.n_valid and not all(map(_is_located, bad)) and bad[0].code != "nonfinite-state":
             self.diverge("the loss is not finite on any validation batch", bad[0].message.split("\n")[0])
         for code in dict.fromkeys(f.code for f in bad):
             same = [f for f in bad if f.code == code]
@@ -153,15 +172,15 @@ class HealthWatcher(BatchWatcher):
         super().pre_after_epoch()
         if not self.began:
             return
-        if any(self.fit.ranks.gather(broken := self.broken_weights())):
-            self.diverge(f"the weights are no longer finite ({listed(broken, 3)})")
+        self.check_weights()
         if self.bad_run and self.weights_to_blame():
             self.diverge("the last batches of the epoch were not finite", self.bad_run[-1].message.split("\n")[0])
         self.judge_validation()
-        size, self.size = self.size, self.weight_size()
+        self.reporter.report(numerics.optimizer_values(self.learn))  # a huge gradient is finite, and its square not
+        size = self.weight_size()
         steady = self.n_good and self.total / self.n_good <= loss_limit(self.first) and not self.has_blown_up()
-        self.sound = bool(steady) and not self.size > 100 * max(size, 1.0)
-        self.size = self.size if self.sound else size
+        self.sound = bool(steady) and not self.has_grown(size)
+        self.size = size if self.sound else self.size
         self.pre_before_validate()
 
     pre_after_cancel_fit = pre_after_epoch
@@ -218,9 +237,9 @@ class HealthWatcher(BatchWatcher):
         self.verdict: Finding | None = None
         if isinstance(error, GuardError) or not self.began or not self.reporter.wants("diverged"):
             return
-        if broken := self.broken_weights():
-            self.verdict = self.divergence(f"the weights are no longer finite ({listed(broken, 3)})")
-        elif crashes.is_numerical(error) and self.last_good and self.fit.step.taken:
+        if fact := self.broken_weights():
+            self.verdict = self.divergence(fact)
+        elif numerics.is_numerical(error) and self.last_good and self.fit.step.taken:
             if numerics.fails_now(self.learn, self.last_good):
                 self.verdict = self.divergence("the model fails on a batch that was good before")
 
@@ -229,7 +248,7 @@ class HealthWatcher(BatchWatcher):
         verdict = getattr(self, "verdict", None)
         if self.rollback and (verdict or (isinstance(error, GuardError) and error.code == "diverged")):
             self.roll_back(self.rollback)
-        if verdict and crashes.is_numerical(error):
+        if verdict and numerics.is_numerical(error):
             raise self.reporter.error(verdict) from error
         if verdict:
             self.reporter.report([noted(verdict, severity="warning")])
@@ -243,6 +262,11 @@ class HealthWatcher(BatchWatcher):
             guard.discarded = discarded
         rollback.restore()
         self.fit.clean()  # the snapshot is from the middle of the fit
+
+
+def _is_located(culprit: Finding) -> bool:
+    "Whether `culprit` lies in certain rows of the data."
+    return "rows" in culprit.evidence
 
 
 def _largest_norm(tensors: list[Any]) -> float:
