@@ -71,7 +71,7 @@ def fits() -> None:
         "TerminateOnNaNCallback": lambda learn: learn.fit(2, cbs=TerminateOnNaNCallback()),
         "detect_anomaly": with_anomaly_detection,
     }
-    for (name, build), rounds in zip(MODELS.items(), (16, 4), strict=True):
+    for (name, build), rounds in zip(MODELS.items(), (16, 12), strict=True):
         compare(f"Two epochs, {name}", rounds, {way: timed(build, work) for way, work in ways.items()}, build is small)
 
 
@@ -84,7 +84,7 @@ def sweeps() -> None:
         "torch-lr-finder": peers.torch_lr_finder,
         "bare PyTorch loop": peers.bare_loop,
     }
-    for (name, build), rounds in zip(MODELS.items(), (15, 3), strict=True):
+    for (name, build), rounds in zip(MODELS.items(), (15, 5), strict=True):
         compare(f"Sweep, {name}", rounds, {way: timed(build, work) for way, work in ways.items()}, build is small)
 
 
