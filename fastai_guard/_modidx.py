@@ -37,6 +37,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                    'fastai_guard/_core/checkpoint/encoding.py'),
                                                         'fastai_guard._core.checkpoint.encoding.Decoder._bytes': ( 'api/checkpoint/encoding.html#decoder._bytes',
                                                                                                                    'fastai_guard/_core/checkpoint/encoding.py'),
+                                                        'fastai_guard._core.checkpoint.encoding.Decoder._enum': ( 'api/checkpoint/encoding.html#decoder._enum',
+                                                                                                                  'fastai_guard/_core/checkpoint/encoding.py'),
                                                         'fastai_guard._core.checkpoint.encoding.Decoder._float64': ( 'api/checkpoint/encoding.html#decoder._float64',
                                                                                                                      'fastai_guard/_core/checkpoint/encoding.py'),
                                                         'fastai_guard._core.checkpoint.encoding.Decoder._found': ( 'api/checkpoint/encoding.html#decoder._found',

@@ -50,7 +50,8 @@ def test_sweeps_snapshots_and_diagnoses_leave_no_trace(app, opt_func):
 
 
 @every_app
-def test_suggestions_equal_fastais(app):
+def test_suggestions_equal_fastais(app, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # fastai 2.8.1 cannot load a text learner's own file
     options = dict(num_it=30, end_lr=0.05, show_plot=False)
     stock = build(app)
     expected = stock.lr_find(**options, stop_div=False)

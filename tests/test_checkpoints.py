@@ -20,6 +20,7 @@ from fastai.callback.training import GradientAccumulation, ShortEpochCallback
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD, ranger
 from kit import (
+    Apply,
     CpuMixedPrecision,
     body_and_head,
     codes,
@@ -370,8 +371,9 @@ def version_1_learner(*cbs):
     "Its numbers are exact in binary, so the file's data hash is the same on every machine."
     x = torch.arange(64.0).view(32, 2) / 64
     options = dict(dl=dict(bs=4, n_train=24), loss_func=nn.MSELoss(), opt_func=ranger, cbs=cbs)
+    noise = Apply(lambda h: h * torch.rand_like(h))  # dropout's masks differ between builds of PyTorch
     return make(
-        lambda: nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2), nn.Dropout(0.25), nn.Linear(2, 1)),
+        lambda: nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2), noise, nn.Linear(2, 1)),
         (x, x[:, :1] * 2),
         **options,
     )

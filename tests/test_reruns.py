@@ -1,6 +1,7 @@
 "Runs that are taken up again in roundabout ways, and runs that only look like the one in the folder."
 
 import signal
+from enum import Enum
 
 import pytest
 import torch
@@ -66,7 +67,21 @@ def with_sampler(*cbs):
     return learn
 
 
+class Phases(Callback):
+    Phase = Enum("Phase", "PLAIN DOUBLED")
+
+    def __init__(self):
+        self.phase = self.Phase.PLAIN
+
+    def after_epoch(self):
+        self.phase = self.Phase.DOUBLED
+
+    def before_batch(self):
+        self.learn.xb = (self.x * self.phase.value,)
+
+
 BUILDS = {
+    "a member of an enumeration": lambda *cbs: make(cbs=[Phases(), *cbs]),
     "spectral norm": lambda *cbs: make(lambda: net(nn.utils.spectral_norm(nn.Linear(16, 16))), cbs=cbs),
     "a generator that training makes": lambda *cbs: make(cbs=[Noise(), *cbs]),
     "a sampler's weights": with_sampler,
@@ -82,7 +97,7 @@ def test_resumed_and_passed_over_exactly(case):
     for _ in range(2):
         learn = BUILDS[case](CheckpointCB("run"))
         learn.fit(3)
-        assert state(learn) == state(expected)
+        assert state(learn) == state(expected) and "cannot-restore" not in codes(learn)
 
 
 def test_a_fit_that_raised_raises_again():

@@ -10,6 +10,7 @@ import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -92,6 +93,9 @@ class Encoder:
             return {"other": None}
         if node := _small_value(thing):
             return node
+        if isinstance(thing, Enum) and type(thing.value) in PLAIN:
+            self.strangers |= {path: type(thing)} if users else {}
+            return {"enum": thing.value}
         if not isinstance(thing, tuple):
             self.paths[id(thing)] = path, thing
         zone = Zone.DATA if id(thing) in self.data else zone_of(thing, zone)
@@ -130,7 +134,7 @@ class Encoder:
         for name, value in values.items():
             if name not in _UNSAVED:
                 node = nodes[name] = self.encode(value, f"{path}.{name}", zone, users)
-                if not isinstance(node, dict) or "plain" in node or "path" in node:
+                if not isinstance(node, dict) or not node.keys().isdisjoint(("plain", "path", "enum")):
                     self.settings[f"{path}.{name}"] = node
         return nodes
 
@@ -214,7 +218,7 @@ class Decoder:
         "The value for `node`, which is `live` itself where that could be filled."
         if not isinstance(node, dict):
             return node
-        if id(live) in self.filled and not isinstance(live, tuple):
+        if id(live) in self.filled and not isinstance(live, tuple | Enum):
             live = KEEP
         value = getattr(self, f"_{next(iter(node))}")(node, live, path)
         return value if "ref" in node else self._found(path, value)
@@ -233,6 +237,11 @@ class Decoder:
 
     def _number(self, node: Any, live: Any, path: str) -> Any:
         return np.dtype(node["dtype"]).type(node["number"])
+
+    def _enum(self, node: Any, live: Any, path: str) -> Any:
+        with suppress(ValueError):  # the class has changed since
+            return type(live)(node["enum"]) if isinstance(live, Enum) else KEEP
+        return KEEP
 
     def _path(self, node: Any, live: Any, path: str) -> Any:
         return Path(node["path"])

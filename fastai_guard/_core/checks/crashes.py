@@ -69,7 +69,7 @@ def _scene(learn: Learner, error: BaseException, in_model: bool) -> Scene | None
         return Scene(learn, str(error), frames, "loss_func", loss, given, _own_tensors(loss))
     names = {id(module): name for name, module in unwrap(learn.model).named_modules()}
     calls = [
-        f.f_locals for f in frames if id(f.f_locals.get("self")) in names and {"args", "kwargs"} <= f.f_locals.keys()
+        f.f_locals for f in frames if id(f.f_locals.get("self")) in names and {"args", "kwargs"} <= set(f.f_locals)
     ]
     if not calls:
         return None
@@ -178,7 +178,7 @@ def _index(scene: Scene) -> Finding | None:
 
 # %% ../../../nbs/api/checks/crashes.ipynb #dd881844
 def _distribution(scene: Scene) -> Finding | None:
-    frame = next((f.f_locals for f in reversed(scene.frames) if {"valid", "value", "self"} <= f.f_locals.keys()), None)
+    frame = next((f.f_locals for f in reversed(scene.frames) if {"valid", "value", "self"} <= set(f.f_locals)), None)
     if frame is None:
         return None
     argument, kind = frame.get("param", "value"), type(frame["self"]).__name__
