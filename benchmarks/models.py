@@ -11,7 +11,6 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.tabular.model import TabularModel
 from fastai.torch_core import set_seed
-from fastcore.basics import noop
 from torchvision.models import resnet18
 
 Build = Callable[..., Learner]
@@ -23,7 +22,6 @@ def _learner(model: torch.nn.Module, columns: list[torch.Tensor], bs: int, batch
     train = DataLoader(rows[: bs * batches], bs=bs, shuffle=True, drop_last=True)
     dls = DataLoaders(train, DataLoader(rows[bs * batches :], bs=bs))
     learn = Learner(dls, model, loss_func=CrossEntropyLossFlat(), **options)
-    learn.logger = noop
     return learn
 
 

@@ -123,7 +123,7 @@ def test_a_sweep_that_blows_up_at_once_says_so():
         make(**regression()).safe_lr_find(start_lr=5, end_lr=50)
 
 
-def test_nothing_is_written_and_no_folder_is_needed(capsys):
+def test_nothing_is_written_and_no_folder_is_needed():
     class Saver(Callback):
         def after_epoch(self):
             self.learn.save("mine")
@@ -137,9 +137,9 @@ def test_nothing_is_written_and_no_folder_is_needed(capsys):
         SaveModelCallback(),
         EarlyStoppingCallback(),
         ShowGraphCallback(),
-        ProgressCallback(),
     ]
-    make(cbs=company, path="file/cannot be a folder").safe_lr_find(num_it=30, show_plot=False)
+    learn = make(cbs=company, path="file/cannot be a folder").add_cb(ProgressCallback())
+    learn.safe_lr_find(num_it=30, show_plot=False)
     assert [p.name for p in Path().iterdir()] == ["file"]
 
 
@@ -155,3 +155,10 @@ def test_nothing_stays_behind(event):
         names,
         cbs,
     )
+
+
+@pytest.mark.parametrize("method", ["safe_lr_find", "lr_find"])
+def test_a_sweep_shows_its_bar_but_no_table_of_epochs(method, capsys):
+    getattr(make().add_cb(ProgressCallback()), method)(num_it=30, show_plot=False)
+    printed = capsys.readouterr().out
+    assert "train_loss" not in printed and "%" in printed

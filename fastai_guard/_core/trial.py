@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fastai.callback.core import Callback
-from fastcore.basics import noop
+from fastai.imports import noop  # not fastcore's: the progress bar compares the logger with this one
 from fastcore.foundation import L
 
 from . import parts
