@@ -46,7 +46,7 @@ bench: $(VENV)/.has-bench
 # Run every notebook, and save what it shows. The site is built from these outputs.
 outputs: $(VENV)/.has-dev $(VENV)/.has-test
 	PYTHONWARNINGS=ignore::FutureWarning $(BIN)/nbdev-test --save
-	$(BIN)/python tools/drop_bars.py
+	$(BIN)/python tools/tidy_outputs.py
 
 # The site goes to _docs/. The README's links lead to the notebooks.
 docs: $(VENV)/.has-dev $(VENV)/.has-test $(if $(shell command -v quarto),,$(VENV)/bin/quarto)

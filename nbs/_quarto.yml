@@ -1,11 +1,16 @@
 project:
   type: website
 
+tbl-colwidths: false
+
 format:
   html:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 960px
 
 website:
   navbar:

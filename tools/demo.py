@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 from textwrap import indent
 
-from drop_bars import as_seen
 from execnb.shell import CaptureShell
 from fastcore.nbio import read_nb
 from fastcore.xtras import working_directory
+from tidy_outputs import as_seen
 
 
 def shown(output: dict) -> str:

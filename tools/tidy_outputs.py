@@ -1,4 +1,4 @@
-"Take the console's progress bars out of the notebooks' saved outputs."
+"Take the console's progress bars and the cells' timings out of the saved notebooks."
 
 import re
 from pathlib import Path
@@ -11,9 +11,10 @@ def as_seen(text: str) -> str:
     return re.sub(r"[^\n]*\r(Epoch .*?\[.*?\](?![^\n]*\r))?", "", text)
 
 
-def drop_bars(path: Path) -> None:
+def tidy(path: Path) -> None:
     notebook = read_nb(path)
     for cell in notebook.cells:
+        cell["metadata"].pop("execution", None)
         for output in list(cell.get("outputs", ())):
             if "text" in output:
                 output["text"] = as_seen("".join(output["text"])).splitlines(keepends=True)
@@ -24,4 +25,4 @@ def drop_bars(path: Path) -> None:
 
 if __name__ == "__main__":
     for path in (Path(__file__).resolve().parent.parent / "nbs").rglob("*.ipynb"):
-        drop_bars(path)
+        tidy(path)
