@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint export check-export test-all test-models test-versions bench docs outputs
+.PHONY: demo test lint export check-export test-all test-slow test-versions bench docs outputs
 
 demo: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/python tools/demo.py nbs/quickstart.ipynb
@@ -24,9 +24,9 @@ export: $(VENV)/.has-dev
 check-export: $(VENV)/.has-dev
 	$(BIN)/python tools/check_export.py
 
-test-all: test test-models test-versions
+test-all: test test-slow test-versions
 
-test-models: $(VENV)/.has-test $(VENV)/.has-models
+test-slow: $(VENV)/.has-dev $(VENV)/.has-test $(VENV)/.has-models
 	$(BIN)/pytest -q -m slow
 
 test-versions: .venv-oldest/.has-pins .venv-newest/.has-pins
