@@ -32,6 +32,12 @@ def require_flag(name: str, value: object) -> None:
         raise ValueError(f"{name} must be True or False; got {value!r}.")
 
 
+def refuse_unknown(owner: str, unknown: dict[str, object], options: str) -> None:
+    "Raise if `owner` was given any `unknown` options."
+    if unknown:
+        raise ValueError(f"{owner} has no option {next(iter(unknown))!r}; it has {options}.")
+
+
 def _known_codes(ignore: str | Iterable[str]) -> frozenset[str]:
     codes = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     for code in codes:
@@ -59,9 +65,7 @@ class GuardCB(Passive):
         ignore: str | Iterable[str] = (),  # Codes whose checks do nothing
         **unknown: object,
     ) -> None:
-        if unknown:
-            options = "repair, on_nonfinite, max_bad_batches, rollback and ignore"
-            raise ValueError(f"GuardCB has no option {next(iter(unknown))!r}; it has {options}.")
+        refuse_unknown("GuardCB", unknown, "repair, on_nonfinite, max_bad_batches, rollback and ignore")
         if on_nonfinite not in ("skip", "raise"):
             raise ValueError(f"on_nonfinite must be 'skip' or 'raise'; got {on_nonfinite!r}.")
         require_count("max_bad_batches", max_bad_batches)

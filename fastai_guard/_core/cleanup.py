@@ -16,7 +16,7 @@ from fastai.learner import Learner
 
 from . import parts
 from .graph import fields
-from .optimizers import hyper_tables
+from .optimizers import restore_hypers
 from .upstream import drop_batch, hook_tables
 
 # %% ../../nbs/api/cleanup.ipynb #36aa7fab
@@ -90,8 +90,7 @@ class Cleanup:
 
     def settle(self) -> None:
         learn = self.learn
-        for table, values in zip(hyper_tables(learn.opt), self.hypers, strict=False):
-            table.update(values)
+        restore_hypers(learn.opt, self.hypers)
         for cb in learn.cbs:
             vars(cb)["run"] = True
         learn.training = False

@@ -22,7 +22,7 @@ from torch.nn.parameter import is_lazy
 from . import parts
 from .callback import GuardCB
 from .checks import crashes, data, devices, numerics, wiring
-from .findings import Fault, Finding, GuardError, Repair, Report, noted
+from .findings import Fault, Finding, GuardError, Repair, Report, fact_of, noted
 from .loop import Fit
 from .optimizers import groups, held
 from .reporter import Reporter
@@ -51,7 +51,7 @@ class _Collector(Reporter):
 
     def record(self, findings: Sequence[Finding]) -> None:
         for finding in findings:
-            self.found.setdefault((finding.code, finding.message.split("\n")[0]), finding)
+            self.found.setdefault((finding.code, fact_of(finding)), finding)
 
     def collect(self, check: Callable[[], Iterable[Fault]]) -> None:
         with suppress(Exception):  # its errors are recorded, and a learner too broken to check has others

@@ -41,6 +41,11 @@ class Finding:
         return "\n".join([f"[{self.code}] {fact}", *(f"  note: {note}" for note in notes), *fix])
 
 # %% ../../nbs/api/findings.ipynb #20700869
+def fact_of(finding: Finding) -> str:
+    "The message of `finding` without its notes."
+    return finding.message.partition("\n")[0]
+
+
 def noted(finding: Finding, *notes: str, **changes: Any) -> Finding:
     "A copy of `finding` with more notes, and `changes` to its fields."
     return replace(finding, message="\n".join([finding.message, *filter(None, notes)]), **changes)

@@ -29,7 +29,7 @@ from .loop import Call, Fit, registered, running
 from .optimizers import copy_hypers, misplaced_state, notes
 from .ranks import Ranks
 from .reporter import Reporter
-from .snapshot import Snapshot, limits_of, remember
+from .snapshot import Snapshot, limits_of, remember_all
 
 # %% ../../nbs/api/learner.ipynb #c4264efd
 def around(name: str, cls: type = Learner) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -197,7 +197,7 @@ def _failure_noted(learn: Learner) -> Iterator[None]:
     opt, load = learn.opt, learn.opt.load_state_dict
 
     def load_state_dict(state: Any) -> None:
-        undos = [remember(thing) for thing, _ in walk([opt], datasets(learn), [notes(opt)])]
+        undo = remember_all(walk([opt], datasets(learn), [notes(opt)]))
         try:
             load(state)
             notes(opt).pop("failed_load", None)
@@ -205,8 +205,7 @@ def _failure_noted(learn: Learner) -> Iterator[None]:
             notes(opt)["failed_load"] = f"{type(error).__name__}: {error}".rstrip(": ")
             if not _is_guarded(learn):
                 raise
-            for undo in filter(None, undos):
-                undo()
+            undo()
 
     vars(opt)["load_state_dict"] = load_state_dict
     try:

@@ -85,6 +85,16 @@ def remember(thing: Any, zone: Zone = Zone.MODEL) -> Undo | None:
     return partial(_set_fields, thing, type(thing), fields(thing))
 
 
+def _run_all(undos: Iterable[Undo]) -> None:
+    for undo in undos:
+        undo()
+
+
+def remember_all(found: Iterable[tuple[Any, Zone]]) -> Undo:
+    "One function that puts back each of the objects that `walk` has `found`."
+    return partial(_run_all, [undo for thing, zone in found if (undo := remember(thing, zone))])
+
+
 def remember_dial(generator: Dial) -> Undo:
     "A function that puts back a generator's present state."
     return partial(generator.set, generator.get())
@@ -238,8 +248,7 @@ class Snapshot:
         self._limits = limits(thing for thing, _ in found if self._mentions(thing))
         self._lazy = [thing for thing, _ in found if is_lazy_module(thing)]
         lazy_parts = {id(part) for module in self._lazy for part in (module, *vars(module).values())}
-        undos = [remember(thing, zone) for thing, zone in found if id(thing) not in lazy_parts]
-        self._undos = list(filter(None, undos))
+        self._undo = remember_all((thing, zone) for thing, zone in found if id(thing) not in lazy_parts)
         self._dials = list(map(remember_dial, global_dials(parts.devices(learn)).values()))
         tensors = [
             t for t, zone in found if isinstance(t, Tensor) and has_values(t) and t.is_leaf and is_state(t, zone)
@@ -250,8 +259,7 @@ class Snapshot:
         self._values = _copy_to_host(list(with_grads.values()), spare)
 
     def _put_back(self, move_back: bool = False) -> None:
-        for undo in self._undos:
-            undo()
+        self._undo()
         for values in self._values:
             values.restore(move_back)
         for values in self._values:
@@ -260,13 +268,12 @@ class Snapshot:
             module.zero_grad()
             if not is_lazy_module(module) and hasattr(module, "reset_parameters"):
                 module.reset_parameters()
-        for undo in self._dials:
-            undo()
+        _run_all(self._dials)
 
     def restore(self) -> None:
         "Put the learner back as it was. This can be done any number of times, and Ctrl-C waits for it."
         keep = _remember_placement(self._learn), _remember_guards(self._learn)
-        to_the_end(lambda: [step() for step in (self._put_back, *keep)])
+        to_the_end(partial(_run_all, [self._put_back, *keep]))
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -285,6 +292,9 @@ class Rollback(Snapshot):
         records = [cb for cb in learn.cbs if parts.keeps_history(cb)]
         records += [vars(cb)[log] for cb in learn.cbs for log in ("hps", "stats") if log in vars(cb)]
         return [learn.model, learn.opt, learn.dls, learn.loss_func, *learn.cbs], records
+
+    def _mentions(self, thing: Any) -> bool:
+        return False  # a fit does not report its rollback's limits
 
     def renew(self) -> None:
         "Hold the present state instead."

@@ -27,7 +27,7 @@ from torch import Tensor
 from . import parts
 from .callback import GuardCB, require_count
 from .checks import data, numerics
-from .findings import Finding, counted, noted
+from .findings import Finding, counted, fact_of, noted
 from .learner import around, own_cbs_added
 from .loop import Fit
 from .reporter import Reporter
@@ -88,7 +88,7 @@ class _SweepWatcher(BatchWatcher):
             self.reporter.report(noted(f, "the batch was skipped") for f in self.bad_run if f.code != "nonfinite-input")
 
     def bad_batch(self, culprit: Finding) -> None:
-        self.why = f"its batches were not finite. {culprit.message.splitlines()[0]}"
+        self.why = f"its batches were not finite. {fact_of(culprit)}"
         if culprit.code == "nonfinite-input":
             self.reporter.report([noted(culprit, "the batch was skipped")])
         elif self.length is None:  # fastai's rule stops at an infinite loss, but never at a NaN
@@ -145,7 +145,7 @@ _LAST = 5  # points that fastai leaves out
 
 
 def _suggest(func: Callable[..., Any], lrs: Tensor, losses: Tensor, num_it: int) -> tuple[float, Any]:
-    return func(lrs, losses.tolist() if getattr(func, "func", func) is valley else losses, num_it)
+    return func(lrs, losses.tolist() if parts.unpartial(func) is valley else losses, num_it)
 
 
 def _no_suggestion(watcher: _SweepWatcher, points: int, also: str = "") -> Finding:
@@ -182,7 +182,7 @@ def _suggestions(watcher: _SweepWatcher, funcs: Sequence[Callable[..., Any]], fe
         try:
             found.append(_suggest(func, lrs, losses, num_it))
         except (IndexError, ValueError) as error:
-            if not (parts.is_fastais(getattr(func, "func", func)) and reporter.wants("no-suggestion")):
+            if not (parts.is_fastais(parts.unpartial(func)) and reporter.wants("no-suggestion")):
                 raise
             raise reporter.error(_no_suggestion(watcher, len(lrs), f" with {_name(func)}")) from error
     reporter.report(_flat_curve(watcher))
@@ -190,7 +190,7 @@ def _suggestions(watcher: _SweepWatcher, funcs: Sequence[Callable[..., Any]], fe
 
 
 def _name(func: Any) -> str:
-    return getattr(getattr(func, "func", func), "__name__", type(func).__name__)
+    return getattr(parts.unpartial(func), "__name__", type(func).__name__)
 
 # %% ../../nbs/api/sweep.ipynb #18ff0694
 _SWEEP = "_guard_sweep"

@@ -10,7 +10,7 @@ import os
 from numbers import Real
 from pathlib import Path
 
-from ..callback import require_count, require_flag
+from ..callback import refuse_unknown, require_count, require_flag
 from .resuming import ResumeWatcher
 from .saving import SaveWatcher
 from ..loop import Fit, Watcher
@@ -32,9 +32,7 @@ class CheckpointCB(Passive):
         resume: bool = True,  # If False, start afresh: the old folder is renamed, never deleted
         **unknown: object,
     ) -> None:
-        if unknown:
-            options = "every_steps, every_seconds, keep and resume"
-            raise ValueError(f"CheckpointCB has no option {next(iter(unknown))!r}; it has {options}.")
+        refuse_unknown("CheckpointCB", unknown, "every_steps, every_seconds, keep and resume")
         if not isinstance(fname, str | os.PathLike) or Path(fname).name.strip() in ("", ".."):
             raise ValueError(f"fname must name a folder for this run, such as 'run'; got {fname!r}.")
         if every_steps is not None:

@@ -32,6 +32,7 @@ from fastai_guard._core.graph import (
     set_field,
     zone_of,
 )
+from ..parts import FRAMEWORKS
 from ..snapshot import refill
 from ..tensors import has_values, is_finite, stored
 from ..upstream import MODULE_PLUMBING
@@ -41,7 +42,6 @@ PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque, "L": L}
 _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
-_FRAMEWORKS = ("fastai.", "fastcore.", "fasttransform.", "torch.")
 _UNSAVED = BY_REFERENCE | MODULE_PLUMBING
 
 
@@ -70,7 +70,7 @@ def _generator_kind(thing: Any) -> str | None:
 
 
 def _is_frameworks(thing: Any) -> bool:
-    return type(thing).__module__.startswith(_FRAMEWORKS)
+    return type(thing).__module__.startswith(FRAMEWORKS)
 
 # %% ../../../nbs/api/checkpoint/encoding.ipynb #50e0e85a
 class Encoder:

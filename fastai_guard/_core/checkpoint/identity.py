@@ -27,7 +27,7 @@ from ..checks.data import batch_size, length
 from ..findings import Finding
 from ..generators import GENERATORS, no_draws
 from ..graph import SHORT, fields, is_open, walk
-from ..snapshot import remember
+from ..snapshot import remember_all
 from ..tensors import describe, has_values, stored
 
 # %% ../../../nbs/api/checkpoint/identity.ipynb #816e019a
@@ -103,7 +103,7 @@ def _fetched(dataset: Any, n: int) -> list[Any]:
     found = list(walk([dataset], [dataset]))
     if any(isinstance(thing, GENERATORS) for thing, _ in found):  # its own may be unseeded
         return []
-    undos = [remember(thing, zone) for thing, zone in found]
+    undo = remember_all(found)
     try:
         with no_draws():
             for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
@@ -112,8 +112,7 @@ def _fetched(dataset: Any, n: int) -> list[Any]:
     except Exception:  # it cannot be indexed
         return []
     finally:
-        for undo in filter(None, undos):
-            undo()
+        undo()
 
 
 def _chosen(sampler: Any) -> Any:
@@ -178,7 +177,7 @@ def _options(learn: Learner) -> Iterator[tuple[str, Any]]:
 def optimizer_kind(learn: Learner) -> str:
     "The optimizer's classes and, since fastai's are all of one class, its step function."
     opt = optimizers.core(learn.opt)
-    steps = [getattr(getattr(cb, "func", cb), "__name__", "") for cb in getattr(opt, "cbs", ())[-1:]]
+    steps = [getattr(parts.unpartial(cb), "__name__", "") for cb in getattr(opt, "cbs", ())[-1:]]
     return " ".join(dict.fromkeys([type(learn.opt).__name__, type(opt).__name__, *steps]))
 
 

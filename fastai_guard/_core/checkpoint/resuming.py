@@ -23,7 +23,7 @@ from .folder import Folder, locked, set_aside
 from .identity import identify
 from ..findings import Finding, GuardError, listed
 from ..loop import Fit, Watcher
-from ..optimizers import copy_hypers, hyper_tables
+from ..optimizers import copy_hypers, restore_hypers
 from ..reporter import say
 
 # %% ../../../nbs/api/checkpoint/resuming.ipynb #0adefd41
@@ -115,8 +115,7 @@ class ResumeWatcher(Watcher):
         hypers = self.fit.call.hypers or copy_hypers(self.learn.opt)
         self.load()
         if not self.header["finished"]:  # as the clean-up left them
-            for table, values in zip(hyper_tables(self.learn.opt), hypers, strict=False):
-                table.update(values)
+            restore_hypers(self.learn.opt, hypers)
         self.fit.skipped = True
         message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
         fix = f"To train again from the start, use another name, or CheckpointCB({self.path.name!r}, resume=False)."

@@ -81,7 +81,7 @@ def _batch_items(loader: Any, n: int) -> list[int]:
     return [int(index) for index in order[n * bs : (n + 1) * bs] if hasattr(index, "__index__")]
 
 
-_STOCK = ("fastai.", "fastcore.", "fasttransform.", "torch.", "builtins", "functools")
+_STOCK = (*parts.FRAMEWORKS, "builtins", "functools")
 
 
 def _is_users(code: Any) -> bool:

@@ -272,7 +272,8 @@ def optimizer_incomplete(learn: Learner, after_backward: bool = True) -> Iterato
     reached = [thing for thing, _ in walk(learn.cbs, datasets(learn))]
     others = [opt for opt in reached if isinstance(opt, torch.optim.Optimizer | Optimizer)]
     elsewhere = {p for opt in others for group in opt.param_groups for p in group["params"]}
-    if names := [parts.namer(learn)(p) for p in left_out if p not in elsewhere]:
+    name = parts.namer(learn)
+    if names := [name(p) for p in left_out if p not in elsewhere]:
         count = counted(len(names), "trainable parameter")
         message = f"The splitter leaves out {count}, which will not train: {listed(names, 3)}."
         fix = "learn.splitter = lambda m: list(m.parameters())"

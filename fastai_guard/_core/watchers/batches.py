@@ -49,7 +49,9 @@ class BatchWatcher(Watcher):
 
     def pre_before_batch(self) -> None:
         self.raw, self.labels = Batch(self.learn.xb, self.learn.yb), None
-        if self.planned_for is not self.fit.step.mark and self.learn.training:
+        if not self.learn.training:
+            return
+        if self.planned_for is not self.fit.step.mark:
             self.planned_for = self.fit.step.mark
             self.plan()
         self.averages = [

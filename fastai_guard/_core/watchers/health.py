@@ -15,7 +15,7 @@ import torch
 from .. import parts
 from ..checks import numerics
 from ..checks.numerics import Batch
-from ..findings import Finding, GuardError, counted, listed, noted
+from ..findings import Finding, GuardError, counted, fact_of, listed, noted
 from ..loop import Fit
 from ..reporter import say
 from ..snapshot import Rollback
@@ -103,7 +103,7 @@ class HealthWatcher(BatchWatcher):
         self.check_weights()
         if self.guard.on_nonfinite == "raise":
             if self.weights_to_blame():
-                self.diverge("the weights have blown up", culprit.message.split("\n")[0])
+                self.diverge("the weights have blown up", fact_of(culprit))
             raise self.reporter.error(noted(culprit, "the batch was taken back; the model is as it was before it"))
         self.n_skipped, self.n_bad = self.n_skipped + 1, self.n_bad + 1
         if len(self.bad_run) >= self.guard.max_bad_batches or self.n_bad >= self.learn.n_iter:
@@ -132,7 +132,7 @@ class HealthWatcher(BatchWatcher):
     def give_up(self, culprit: Finding) -> None:
         run = f"{counted(len(self.bad_run), 'batch', 'batches')} in a row"
         if self.weights_to_blame(gave_up=True):
-            self.diverge(f"{run} were not finite", culprit.message.split("\n")[0])
+            self.diverge(f"{run} were not finite", fact_of(culprit))
         code = "nonfinite-input" if self.fit.step.taken else culprit.code
         note = f"{run} were not finite, so the fit has stopped; the model is as it was after its last good step"
         raise self.reporter.error(noted(culprit, note, code=code))
@@ -156,7 +156,7 @@ class HealthWatcher(BatchWatcher):
         if not (bad := self.bad_valid):
             return
         if len(bad) == self.n_valid and not all(map(_is_located, bad)) and bad[0].code != "nonfinite-state":
-            self.diverge("the loss is not finite on any validation batch", bad[0].message.split("\n")[0])
+            self.diverge("the loss is not finite on any validation batch", fact_of(bad[0]))
         for code in dict.fromkeys(f.code for f in bad):
             same = [f for f in bad if f.code == code]
             items = sorted({item for f in same for item in f.evidence.get("items", ())})
@@ -174,7 +174,7 @@ class HealthWatcher(BatchWatcher):
             return
         self.check_weights()
         if self.bad_run and self.weights_to_blame():
-            self.diverge("the last batches of the epoch were not finite", self.bad_run[-1].message.split("\n")[0])
+            self.diverge("the last batches of the epoch were not finite", fact_of(self.bad_run[-1]))
         self.judge_validation()
         self.reporter.report(numerics.optimizer_values(self.learn))  # a huge gradient is finite, and its square not
         size = self.weight_size()
