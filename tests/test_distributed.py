@@ -1,36 +1,29 @@
 "Two real CPU ranks on loopback, under fastai's `distrib_ctx`."
 
-import os
 import pickle
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from loopback import start_ranks
 
 pytestmark = pytest.mark.xdist_group("distributed")
+
+
+def run_ranks(*arguments, **options):
+    "The exit status of each rank. It raises if one hangs."
+    ranks = start_ranks(*arguments, **options)
+    try:
+        return [rank.wait(240) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     "For each scenario, what each of the two ranks saw."
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    loopback = dict(
-        MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"
-    )
-    env = (
-        os.environ | loopback | dict(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    )
-    command = [sys.executable, "-W", "ignore", Path(__file__).with_name("two_ranks.py")]
-    ranks = [subprocess.Popen(command, cwd=folder, env=env | dict(RANK=rank, LOCAL_RANK=rank)) for rank in "01"]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    assert run_ranks(Path(__file__).with_name("two_ranks.py"), cwd=folder) == [0, 0]
     first, second = (pickle.loads((folder / f"rank{rank}.pkl").read_bytes()) for rank in "01")
     return {name: (first[name], second[name]) for name in first}
 
@@ -84,3 +77,16 @@ def test_a_fault_on_one_rank_raises_on_all(seen, name, result):
 def test_a_sweep_takes_all_its_steps_and_undoes_sync_bn(seen):
     assert len(seen["sweep and fit"][0]["result"][1]) > 70 and len(seen["bad row in a sweep"][0]["result"][1]) > 50
     assert [(rank["result"], rank["norm"]) for rank in seen["sync_bn"]] == [("ValueError", "BatchNorm1d")] * 2
+
+
+def test_a_crash_in_one_ranks_own_code_ends_that_process(capfd):
+    script = """
+from two_ranks import *
+DistributedDL._broadcast = broadcast_on_cpu
+learn = saving("run", *on_rank_1(raise_once("after_loss", 2, OSError("rank 1 alone"))))
+with learn.distrib_ctx(sync_bn=False, cpu=True):
+    fit(learn)
+"""
+    assert run_ranks("-c", script) == [1, 1]  # rank 0 ends too, when its connection closes
+    said = capfd.readouterr().err
+    assert "[rank1]: OSError" in said and "rank 1 alone" in said and "GuardError:" not in said

@@ -19,7 +19,7 @@ from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, Sa
 from fastai.callback.training import GradientAccumulation
 from fastai.distributed import ParallelTrainer  # noqa: F401  (adds parallel_ctx)
 from fastai.losses import CrossEntropyLossFlat
-from fastai.optimizer import SGD, Adam, Optimizer
+from fastai.optimizer import Adam, Optimizer
 from fastai.tabular.core import Categorify
 from fastcore.foundation import L
 from kit import (
@@ -37,6 +37,7 @@ from kit import (
     once,
     paste,
     raise_once,
+    regression,
     weights,
     with_cell,
 )
@@ -110,19 +111,11 @@ def test_a_tables_column_is_named():
     assert {"items": [17], "columns": ["b"]}.items() <= finding(learn, "nonfinite-input").evidence.items()
 
 
-def regression(**options):
-    x, y = data()
-    return make(
-        **dict(model=lambda: nn.Linear(64, 10), xy=(x, F.one_hot(y).float()), loss_func=F.mse_loss, opt_func=SGD)
-        | options
-    )
-
-
 def test_a_bad_target():
     x, y = data()
     y = F.one_hot(y).float()
     y[173, 2] = math.inf
-    learn = regression(xy=(x, y))
+    learn = make(**regression(xy=(x, y)))
     learn.fit(1)
     assert {"items": [173], "role": "target"}.items() <= finding(learn, "nonfinite-input").evidence.items()
 
@@ -234,7 +227,7 @@ def test_ctrl_c_on_wrecked_weights_rolls_back():
 
 def test_large_targets_need_a_small_scale_and_are_no_collapse():
     x, y = data()
-    learn = regression(xy=(x, F.one_hot(y) * 1e8), opt_func=Adam, cbs=[CpuMixedPrecision()])
+    learn = make(**regression(xy=(x, F.one_hot(y) * 1e8), opt_func=Adam, cbs=[CpuMixedPrecision()]))
     before = weights(learn)
     learn.fit(6)
     assert not codes(learn) and differing(before, weights(learn))

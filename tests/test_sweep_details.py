@@ -17,19 +17,21 @@ from fastai.callback.schedule import minimum, slide, steep, valley
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.losses import CrossEntropyLossFlat
-from fastai.optimizer import SGD
-from kit import Apply, CpuMixedPrecision, body_and_head, codes, data, fails_with, make, net, raise_once, with_cell
+from kit import (
+    Apply,
+    CpuMixedPrecision,
+    body_and_head,
+    codes,
+    fails_with,
+    make,
+    net,
+    raise_once,
+    regression,
+    with_cell,
+)
 from torch import nn
 
 ALL_FOUR = dict(suggest_funcs=(minimum, steep, valley, slide), show_plot=False)
-
-
-def regression(**options):
-    x, y = data()
-    return (
-        dict(model=lambda: nn.Linear(64, 10), xy=(x, F.one_hot(y).float()), loss_func=F.mse_loss, opt_func=SGD)
-        | options
-    )
 
 
 @pytest.mark.parametrize(
