@@ -29,7 +29,7 @@ from kit import body_and_head, data, net, weights
 from torch import nn
 
 from fastai_guard import GuardCB
-from fastai_guard._core.optimizers import copy_hypers, held, history, slow_weights
+from fastai_guard._core.state.optimizers import copy_hypers, held, history, slow_weights
 
 X, Y = data()
 SPLIT = IndexSplitter(range(40, 48))

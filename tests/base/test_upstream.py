@@ -1,0 +1,107 @@
+"One test for each private name in `fastai_guard._core.base.upstream`. A failure here says what upstream has changed."
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.data.load import DataLoader
+from fastai.optimizer import Adam
+from fastcore.basics import store_attr
+from kit import make
+from torch import nn
+
+import fastai_guard
+from fastai_guard._core.base import upstream
+
+
+def test_norm_layers_share_their_bases():
+    assert issubclass(nn.InstanceNorm1d, upstream.NormLayer) and not issubclass(nn.InstanceNorm1d, upstream.BatchNorm)
+    assert issubclass(nn.BatchNorm2d, upstream.BatchNorm) and issubclass(nn.SyncBatchNorm, upstream.BatchNorm)
+
+
+def test_a_module_keeps_its_parts_in_three_tables():
+    module = nn.BatchNorm1d(1)
+    module.child = nn.ReLU()
+    assert [list(vars(module)[table])[0] for table in upstream.MODULE_TABLES] == ["weight", "running_mean", "child"]
+    assert upstream.buffer_table(module)["running_var"] is module.running_var
+
+
+@pytest.mark.parametrize(
+    "kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "hook", "post_accumulate_grad_hook"]
+)
+def test_hooks_are_kept_in_tables_by_handle(kind):
+    owner = nn.ReLU() if hasattr(nn.Module, f"register_{kind}") else torch.ones(1, requires_grad=True)
+    handle = getattr(owner, f"register_{kind}")(print)
+    assert any(table.get(handle.id) is print for table in upstream.hook_tables(owner))
+
+
+def test_a_compiled_model_keeps_the_original():
+    model = nn.ReLU()
+    assert upstream.unwrap(torch.compile(model, backend="eager")) is model
+
+
+def test_the_operations_on_many_tensors():
+    a, b = torch.tensor([3.0, 4.0]), torch.zeros(2)
+    upstream.copy_all([b], [a])
+    assert upstream.norms([b])[0] == 5 and upstream.flattened([a, b]).tolist() == [3, 4, 3, 4]
+    assert upstream.sparse_values(torch.sparse_coo_tensor([[0, 0]], a, check_invariants=True)).tolist() == [3, 4]
+
+
+def test_the_optimizers_flags_outlast_its_history():
+    opt = Adam([p := torch.ones(1)], 0.1)
+    opt.state[p] = dict(do_wd=False, force_train=True, step=1)
+    opt.clear_state()
+    assert set(opt.state[p]) == set(upstream.OPTIMIZER_FLAGS) == {"do_wd", "force_train"}
+
+
+def test_a_loader_keeps_its_order_and_its_device():
+    loader = DataLoader(range(4), bs=4, shuffle=True, device="cpu")
+    assert next(iter(loader)).tolist() == vars(loader)[upstream.DRAWN_INDICES]
+    assert vars(loader)[upstream.LOADER_DEVICE] == torch.device("cpu")
+
+
+def test_a_pytorch_loader_has_a_place_for_its_workers():
+    assert upstream.WORKER_ITERATOR in vars(torch.utils.data.DataLoader([]))
+
+
+def test_store_attr_keeps_no_other_copy_of_the_arguments():
+    class Stores:
+        def __init__(self, x):
+            store_attr()
+
+    assert set(vars(Stores(1))) <= {"x", upstream.STORED_ARGUMENTS}
+
+
+def test_the_learner_holds_its_batch_and_lets_it_go():
+    def look(cb):
+        assert all(vars(learn)[name] is not None for name in upstream.BATCH_ATTRIBUTES)
+        upstream.drop_batch(learn)
+        raise KeyboardInterrupt
+
+    learn = make(guard=False, cbs=[Callback(after_step=look)])
+    with pytest.raises(KeyboardInterrupt):
+        learn.fit(1)
+    assert (learn.pred, learn.xb) == (None, (None,))
+
+
+def test_events_are_sent_in_order_and_nothing_else_is_done():
+    learn = make()
+    source = inspect.getsource(learn._call_one)
+    assert upstream.has_stock_dispatch(learn) and source.count("\n") == 3, "Dispatch must do what this now does"
+    assert "for cb in self.cbs.sorted('order'): cb(event_name)" in source
+
+
+def test_no_other_module_reads_a_private_attribute():
+    trees = {
+        file: ast.parse(file.read_text(encoding="utf-8")) for file in Path(fastai_guard.__file__).parent.rglob("*.py")
+    }
+    nodes = [node for file, tree in trees.items() if file.name != "upstream.py" for node in ast.walk(tree)]
+    ours = {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+    ours |= {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
+    fields = [line for n in nodes if isinstance(n, ast.ClassDef) for line in n.body if isinstance(line, ast.Assign)]
+    ours |= {target.id for line in fields for target in line.targets if isinstance(target, ast.Name)}
+    read = {n.attr for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[-1] != "_"}
+    assert read - ours == {"_getframe", "_make"}  # both documented by Python
