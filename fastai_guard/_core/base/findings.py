@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CODES', 'Finding', 'GuardError', 'GuardWarning', 'Report']
 
-# %% ../../../nbs/core/base/findings.ipynb #60905bce
+# %% ../../../nbs/core/base/findings.ipynb #34b594f8
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_FINDINGS', 'Reporter', 'say']
 
-# %% ../../../nbs/core/base/reporter.ipynb #0ea2364b
+# %% ../../../nbs/core/base/reporter.ipynb #536a329c
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Terminated', 'SignalDelay', 'uninterrupted', 'to_the_end']
 
-# %% ../../../nbs/core/base/signals.ipynb #ab6eb8da
+# %% ../../../nbs/core/base/signals.ipynb #b4c00c4e
 import os
 import signal
 import threading

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CheckpointCB']
 
-# %% ../../../nbs/core/checkpoint/callback.ipynb #84731c27
+# %% ../../../nbs/core/checkpoint/callback.ipynb #6e488203
 import os
 from numbers import Real
 from pathlib import Path

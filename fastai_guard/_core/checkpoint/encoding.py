@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'KEEP', 'Encoder', 'Decoder']
 
-# %% ../../../nbs/core/checkpoint/encoding.ipynb #f5545e9d
+# %% ../../../nbs/core/checkpoint/encoding.ipynb #abfd2934
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable

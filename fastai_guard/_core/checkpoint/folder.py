@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'VERSION', 'locked', 'Damaged', 'read', 'set_aside', 'Folder']
 
-# %% ../../../nbs/core/checkpoint/folder.ipynb #45c38307
+# %% ../../../nbs/core/checkpoint/folder.ipynb #010b0751
 import json
 import os
 import sys

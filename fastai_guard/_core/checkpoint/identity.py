@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fingerprint', 'layers', 'optimizer_kind', 'identify', 'differences', 'refusal', 'mismatch']
 
-# %% ../../../nbs/core/checkpoint/identity.ipynb #e6695c0d
+# %% ../../../nbs/core/checkpoint/identity.ipynb #442585bb
 import hashlib
 import json
 import random

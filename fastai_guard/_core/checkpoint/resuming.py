@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ResumeWatcher']
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #6010395a
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #f5b7659c
 import json
 from collections import deque
 from collections.abc import Callable

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['courses', 'Broken', 'Run']
 
-# %% ../../../nbs/core/checkpoint/run.ipynb #9dad579f
+# %% ../../../nbs/core/checkpoint/run.ipynb #5f515fe9
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SaveWatcher']
 
-# %% ../../../nbs/core/checkpoint/saving.ipynb #d26eb8b3
+# %% ../../../nbs/core/checkpoint/saving.ipynb #325e7e74
 import signal
 import time
 from collections.abc import Iterator

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['encode', 'settings', 'pack', 'pack_data_order', 'unpack', 'plain_weights', 'read_logs', 'write_logs']
 
-# %% ../../../nbs/core/checkpoint/state.ipynb #6c0ffed5
+# %% ../../../nbs/core/checkpoint/state.ipynb #e6fbddaf
 import json
 import re
 import time

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scene', 'lone_row', 'explain']
 
-# %% ../../../nbs/core/checks/crashes.ipynb #061b3bd0
+# %% ../../../nbs/core/checks/crashes.ipynb #1c7a4123
 import re
 from collections.abc import Callable
 from traceback import walk_tb

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['optimizer_device', 'model_parts', 'pulled_to_cpu']
 
-# %% ../../../nbs/core/checks/devices.ipynb #86a4b87b
+# %% ../../../nbs/core/checks/devices.ipynb #12ddb644
 from collections.abc import Iterator
 
 import torch

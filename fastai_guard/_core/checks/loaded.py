@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['optimizer_state', 'note_weights', 'stale_slow_weights']
 
-# %% ../../../nbs/core/checks/loaded.ipynb #80e6f577
+# %% ../../../nbs/core/checks/loaded.ipynb #255282af
 from collections.abc import Iterator
 from numbers import Number
 from typing import Any

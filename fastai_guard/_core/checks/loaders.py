@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['empty_loader', 'used_up']
 
-# %% ../../../nbs/core/checks/loaders.ipynb #4cf7a091
+# %% ../../../nbs/core/checks/loaders.ipynb #afe30be9
 from collections.abc import Iterator
 from typing import Any
 

@@ -6,7 +6,7 @@
 __all__ = ['Batch', 'bad_data', 'is_unlabelled', 'bad_weights', 'with_rows', 'first_culprit', 'is_numerical', 'fails_now',
            'has_finite_gradients', 'optimizer_values', 'damaged_weights']
 
-# %% ../../../nbs/core/checks/numerics.ipynb #45dd3ac9
+# %% ../../../nbs/core/checks/numerics.ipynb #c0f7e708
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -7,7 +7,7 @@ __all__ = ['all_frozen', 'nothing_frozen', 'frozen_with_grad', 'note_frozen', 'f
            'split', 'optimizer_stale', 'no_parameter_has_gradient', 'optimizer_disconnected', 'why_no_optimizer',
            'optimizer_incomplete', 'no_gradient']
 
-# %% ../../../nbs/core/checks/wiring.ipynb #b12f53e2
+# %% ../../../nbs/core/checks/wiring.ipynb #09f418a0
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any

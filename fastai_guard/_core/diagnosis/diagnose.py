@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/core/diagnosis/diagnose.ipynb #6e976804
+# %% ../../../nbs/core/diagnosis/diagnose.ipynb #0e10eb8d
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['remember_autocast', 'Cleanup']
 
-# %% ../../../nbs/core/fit/cleanup.ipynb #9690c516
+# %% ../../../nbs/core/fit/cleanup.ipynb #c7a4d089
 import io
 from collections.abc import Callable
 from contextlib import suppress

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stage', 'running', 'Watcher', 'Dispatch', 'Step', 'Call', 'registered', 'Fit']
 
-# %% ../../../nbs/core/fit/supervisor.ipynb #6c1b17f2
+# %% ../../../nbs/core/fit/supervisor.ipynb #bb1972ae
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mock_fit']
 
-# %% ../../../nbs/core/fit/trial.ipynb #12961e83
+# %% ../../../nbs/core/fit/trial.ipynb #2ddfd652
 from collections.abc import Iterable
 from typing import Any
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GuardCB']
 
-# %% ../../../nbs/core/guard/callback.ipynb #c5c47ae2
+# %% ../../../nbs/core/guard/callback.ipynb #7eace80d
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral

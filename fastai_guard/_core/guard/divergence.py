@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIRST_BATCHES', 'LOWEST_SCALE', 'loss_limit', 'HealthWatcher']
 
-# %% ../../../nbs/core/guard/divergence.ipynb #6b2eb61f
+# %% ../../../nbs/core/guard/divergence.ipynb #2487983f
 import math
 from statistics import fmean, median
 from typing import Any

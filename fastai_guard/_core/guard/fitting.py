@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['around', 'reporter_of', 'own_cbs_added']
 
-# %% ../../../nbs/core/guard/fitting.ipynb #0c502b33
+# %% ../../../nbs/core/guard/fitting.ipynb #2fbed098
 import inspect
 import sys
 from collections.abc import Callable, Iterator

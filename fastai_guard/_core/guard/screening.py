@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BatchWatcher']
 
-# %% ../../../nbs/core/guard/screening.ipynb #2bbde6a3
+# %% ../../../nbs/core/guard/screening.ipynb #3958eb93
 import math
 from collections import deque
 from collections.abc import Sequence

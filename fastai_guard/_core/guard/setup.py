@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['optimizer_faults', 'SetupWatcher', 'gradients_may_move']
 
-# %% ../../../nbs/core/guard/setup.ipynb #a6e696e4
+# %% ../../../nbs/core/guard/setup.ipynb #ea146d3c
 from collections.abc import Iterable, Iterator
 from itertools import chain
 

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['batch_size', 'length', 'locate']
 
-# %% ../../../nbs/core/items/positions.ipynb #62260666
+# %% ../../../nbs/core/items/positions.ipynb #9d334930
 from contextlib import suppress
 from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
+from fastai.learner import Learner
 from torch import Tensor
 
 from ..base.findings import listed
 from ..base.origins import is_users
 from ..base.upstream import DRAWN_INDICES
-from ..guard.fitting import Learner
 from ..state.generators import no_draws
 
 # %% ../../../nbs/core/items/positions.ipynb #01a1c7ae

@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['is_observer', 'keeps_history', 'scales_loss', 'users_listen', 'OwnCallback', 'own_cbs']
 
-# %% ../../../nbs/core/state/callbacks.ipynb #ea3695bb
+# %% ../../../nbs/core/state/callbacks.ipynb #1259284c
 from typing import Any
 
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.progress import ProgressCallback
-from fastai.learner import Recorder
+from fastai.learner import Learner, Recorder
 
 from ..base.origins import is_fastais
-from ..guard.fitting import Learner
 
 # %% ../../../nbs/core/state/callbacks.ipynb #d3a9c48b
 _OBSERVERS = {f"fastai.callback.{name}" for name in "tracker progress wandb tensorboard comet azureml neptune".split()}

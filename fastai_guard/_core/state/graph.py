@@ -6,7 +6,7 @@
 __all__ = ['LOADERS', 'SEQUENCES', 'SHORT', 'BY_REFERENCE', 'CONTAINERS', 'is_open', 'slots', 'fields', 'set_field', 'Zone',
            'zone_of', 'is_state', 'is_log', 'has_parts', 'datasets', 'walk']
 
-# %% ../../../nbs/core/state/graph.ipynb #490d97b7
+# %% ../../../nbs/core/state/graph.ipynb #33ef5ecc
 import io
 import queue
 import socket

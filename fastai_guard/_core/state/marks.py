@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Mark', 'ModelMark']
 
-# %% ../../../nbs/core/state/marks.ipynb #1c39e179
+# %% ../../../nbs/core/state/marks.ipynb #ea1f94a8
 from collections.abc import Iterable
 from typing import Any
 

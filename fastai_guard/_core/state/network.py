@@ -6,7 +6,7 @@
 __all__ = ['users_loss', 'inner_loss', 'roots', 'modules', 'parameters', 'buffers', 'weights', 'namer', 'label', 'model_device',
            'devices']
 
-# %% ../../../nbs/core/state/network.ipynb #2759e336
+# %% ../../../nbs/core/state/network.ipynb #077d29ed
 from collections.abc import Callable
 from typing import Any
 

@@ -7,7 +7,7 @@ __all__ = ['core', 'groups', 'held', 'hyper_tables', 'copy_hypers', 'restore_hyp
            'notes', 'Entry', 'entries', 'reset', 'set_groups', 'set_flags', 'Move', 'misplaced_state',
            'stray_gradients']
 
-# %% ../../../nbs/core/state/optimizers.ipynb #272c696e
+# %% ../../../nbs/core/state/optimizers.ipynb #8f7b3c35
 from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 

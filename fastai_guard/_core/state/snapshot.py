@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Snapshot']
 
-# %% ../../../nbs/core/state/snapshot.ipynb #577a9bdc
+# %% ../../../nbs/core/state/snapshot.ipynb #8682b05f
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEWEST_POINTS']
 
-# %% ../../../nbs/core/sweep/lr_find.ipynb #0ca04304
+# %% ../../../nbs/core/sweep/lr_find.ipynb #c313db82
 import inspect
 import math
 from collections import namedtuple
