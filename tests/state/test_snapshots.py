@@ -17,7 +17,7 @@ from kit import codes, data, differing, every_optimizer, fails_with, make, net, 
 from torch import nn
 
 from fastai_guard import GuardCB, GuardWarning
-from fastai_guard._core.state import snapshot as snapshot_module
+from fastai_guard._core.state import capture, memory
 
 
 @dataclass(slots=True)
@@ -100,7 +100,7 @@ def test_the_copy_is_on_the_host_and_no_larger_than_the_state():
     learn = make(lambda: nn.Sequential(nn.Linear(64, 2000), nn.Linear(2000, 10)), dl=dict(device="sim"))
     learn.fit(1)
     simdevice.counts.clear()
-    copies = [values.host for values in learn.snapshot()._values]
+    copies = [saved.copy.values for saved in learn.snapshot()._capture.tensors.values()]
     size = 4 * sum(p.nbytes for p in learn.model.parameters())  # values, gradients and Adam's two averages
     assert (
         all(t.is_cpu for t in copies)
@@ -138,14 +138,14 @@ def test_a_second_ctrl_c_cannot_cut_a_restore_short(how, monkeypatch):
     learn = make()
     before, snapshot, calls = weights(learn), learn.snapshot(), itertools.count()
     learn.fit(1)
-    restore = snapshot_module._Values.restore
+    restore = capture.put_back
 
     def interrupted(*args):
         if next(calls) == 2:
             signal.raise_signal(signal.SIGINT) if how == "signal" else signal.default_int_handler(2, None)
-        restore(*args)
+        return restore(*args)
 
-    monkeypatch.setattr(snapshot_module._Values, "restore", interrupted)
+    monkeypatch.setattr(capture, "put_back", interrupted)
     with pytest.raises(KeyboardInterrupt):
         snapshot.restore()
     assert not differing(before, weights(learn))
@@ -159,7 +159,7 @@ def test_a_restore_keeps_a_guard_that_was_added_since():
 
 
 def test_no_room(monkeypatch):
-    monkeypatch.setattr(snapshot_module, "free_memory", lambda: 100)
+    monkeypatch.setattr(memory, "free_memory", lambda: 100)
     learn = make()
     for call in (learn.snapshot, learn.safe_lr_find, learn.lr_find):
         with fails_with("cannot-restore", "host memory"):

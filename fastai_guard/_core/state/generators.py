@@ -39,7 +39,15 @@ def state_of(generator: Any) -> GeneratorState:
     bits = getattr(generator, "bit_generator", generator)
     return GeneratorState(lambda: bits.state, partial(setattr, bits, "state"))
 
-# %% ../../../nbs/core/state/generators.ipynb #be1b315e
+# %% ../../../nbs/core/state/generators.ipynb #0f3fe42b
+def _accelerator_generator(backend: Any, device: torch.device) -> GeneratorState:
+    def put(state: torch.Tensor) -> None:
+        if not backend.get_rng_state(device).equal(state):
+            backend.set_rng_state(state, device=device)
+
+    return GeneratorState(partial(backend.get_rng_state, device), put)
+
+
 def global_generators(devices: Iterable[torch.device]) -> dict[str, GeneratorState]:
     "The process's own generators, and those of `devices`, by name."
     generators = {
@@ -50,8 +58,7 @@ def global_generators(devices: Iterable[torch.device]) -> dict[str, GeneratorSta
     for n, device in enumerate(sorted({d for d in devices if d.type != "cpu"}, key=str)):
         backend: Any = getattr(torch, device.type, None)
         if hasattr(backend, "get_rng_state"):
-            get, put = partial(backend.get_rng_state, device), partial(backend.set_rng_state, device=device)
-            generators[f"{device.type} {n}"] = GeneratorState(get, put)
+            generators[f"{device.type} {n}"] = _accelerator_generator(backend, device)
     return generators
 
 
