@@ -17,6 +17,7 @@ lint: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 export: $(VENV)/.has-dev
 	$(BIN)/nbdev-export

@@ -5,12 +5,30 @@
 # %% auto #0
 __all__ = ['GuardCB', 'CheckpointCB', 'Snapshot', 'Finding', 'Report', 'GuardError', 'GuardWarning']
 
-# %% ../nbs/core/all.ipynb #54cb9905
-from ._core.base.findings import Finding, GuardError, GuardWarning, Report
+# %% ../nbs/core/all.ipynb #c478db0f
+import sys as _sys
+
+from ._core.base.findings import Finding, GuardError, GuardWarning
+from ._core.base.report import Report
 from ._core.checkpoint.callback import CheckpointCB
-from ._core.diagnosis import diagnose as _diagnose  # noqa: F401  (patches Learner)
+from ._core.checks.registry import import_checks as _import_checks
 from ._core.guard.callback import GuardCB
 from ._core.state.snapshot import Snapshot
-from ._core.sweep import lr_find as _lr_find  # noqa: F401  (patches Learner)
 
 _all_ = ["GuardCB", "CheckpointCB", "Snapshot", "Finding", "Report", "GuardError", "GuardWarning"]
+
+# %% ../nbs/core/all.ipynb #54cb9905
+from ._core.diagnosis import diagnose as _diagnose  # noqa: F401
+from ._core.diagnosis import snapshot as _snapshot  # noqa: F401
+from ._core.guard import fitting as _fitting  # noqa: F401
+from ._core.guard import loading as _loading  # noqa: F401
+from ._core.guard import optimizer as _optimizer  # noqa: F401
+from ._core.guard import saving as _saving  # noqa: F401
+from ._core.sweep import lr_find as _lr_find  # noqa: F401
+
+# %% ../nbs/core/all.ipynb #00cc201d
+_import_checks()
+
+# %% ../nbs/core/all.ipynb #a41fcb24
+for _module in ("fastai_guard._core.findings", "fastai_guard._core.callback"):
+    _sys.modules[_module] = _sys.modules[__name__]

@@ -19,7 +19,7 @@ from kit import body_and_head, codes, differing, fails_with, make, net, weights,
 import fastai_guard
 import fastai_guard.all
 from fastai_guard import CheckpointCB, GuardCB, GuardError, GuardWarning
-from fastai_guard._core.base.findings import CODES
+from fastai_guard._core.base.codes import CODES
 
 
 def test_only_the_documented_names_are_public():
@@ -189,7 +189,7 @@ import importlib, sys, fastai_guard
 from fastai.learner import Learner
 from fastai.test_utils import synth_learner
 for _ in range(2):
-    for name in ("fastai_guard._core.guard.fitting", "fastai_guard._core.sweep.lr_find", "fastai_guard"):
+    for name in ("fastai_guard._core.guard.fitting", "fastai_guard._core.guard.loading", "fastai_guard._core.sweep.lr_find", "fastai_guard"):
         importlib.reload(sys.modules[name])
 for method in (Learner.fit, Learner.lr_find, Learner.load, Learner.__call__):
     assert "_guard_wrapper" in vars(method) and "_guard_wrapper" not in vars(method.__wrapped__)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FRAMEWORKS', 'unpartial', 'is_fastais', 'is_users', 'package_of']
 
-# %% ../../../nbs/core/base/origins.ipynb #8a3c6b75
+# %% ../../../nbs/core/base/origins.ipynb #04ad548d
 from inspect import isfunction, ismethod
 from types import FrameType
 from typing import Any

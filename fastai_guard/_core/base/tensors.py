@@ -6,7 +6,7 @@
 __all__ = ['SMALL', 'tensors_in', 'map_tensors', 'n_values', 'describe', 'has_values', 'is_lazy_module', 'stored', 'checksum',
            'can_overflow', 'is_finite', 'nonfinite']
 
-# %% ../../../nbs/core/base/tensors.ipynb #c6bad61e
+# %% ../../../nbs/core/base/tensors.ipynb #1e29ca9a
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any

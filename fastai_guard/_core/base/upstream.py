@@ -7,7 +7,7 @@ __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'OPTIMI
            'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'hook_tables', 'buffer_table', 'unwrap', 'norms',
            'flattened', 'copy_all', 'sparse_values', 'has_stock_dispatch', 'drop_batch']
 
-# %% ../../../nbs/core/base/upstream.ipynb #da30dfe3
+# %% ../../../nbs/core/base/upstream.ipynb #17ee1f52
 from collections.abc import Sequence
 from typing import Any
 

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['CheckpointCB']
 
-# %% ../../../nbs/core/checkpoint/callback.ipynb #6e488203
+# %% ../../../nbs/core/checkpoint/callback.ipynb #e7283c57
 import os
 from numbers import Real
 from pathlib import Path
 
+from ..base.options import refuse_unknown, require_count, require_flag
 from .resuming import ResumeWatcher
 from .saving import SaveWatcher
-from ..fit.supervisor import Fit, Watcher
-from ..guard.callback import refuse_unknown, require_count, require_flag
-from ..state.callbacks import OwnCallback, own_cbs
+from ..fit.callback import SupervisingCallback
+from ..fit.supervisor import Fit
+from ..fit.watcher import Watcher
+from ..state.callbacks import own_cbs
 
-# %% ../../../nbs/core/checkpoint/callback.ipynb #bd46408d
-class CheckpointCB(OwnCallback):
+# %% ../../../nbs/core/checkpoint/callback.ipynb #ddded6a6
+class CheckpointCB(SupervisingCallback):
     "Write checkpoints during each fit, at its end, and on Ctrl-C or SIGTERM, and resume from them."
 
     name = "checkpoint"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'KEEP', 'Encoder', 'Decoder']
 
-# %% ../../../nbs/core/checkpoint/encoding.ipynb #abfd2934
+# %% ../../../nbs/core/checkpoint/encoding.ipynb #b2a1b88b
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'VERSION', 'locked', 'Damaged', 'read', 'set_aside', 'Folder']
 
-# %% ../../../nbs/core/checkpoint/folder.ipynb #010b0751
+# %% ../../../nbs/core/checkpoint/folder.ipynb #d199f510
 import json
 import os
 import sys

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fingerprint', 'layers', 'optimizer_kind', 'identify', 'differences', 'refusal', 'mismatch']
 
-# %% ../../../nbs/core/checkpoint/identity.ipynb #442585bb
+# %% ../../../nbs/core/checkpoint/identity.ipynb #fb07137e
 import hashlib
 import json
 import random

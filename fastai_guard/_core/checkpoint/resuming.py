@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['ResumeWatcher']
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #f5b7659c
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #72fcae14
 import json
-from collections import deque
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fastai.callback.core import CancelEpochException
+from fastai.callback.core import Callback, CancelEpochException
 from fastai.callback.progress import ProgressCallback
 
 from ..base.findings import Finding, GuardError, listed
@@ -23,7 +22,9 @@ from . import state
 from .folder import Folder, locked, set_aside
 from .identity import identify
 from .run import Broken, Run, courses
-from ..fit.supervisor import Fit, Watcher
+from ..fit.events import after_callbacks, before_callbacks
+from ..fit.supervisor import Fit
+from ..fit.watcher import RunBatch, Watcher
 from ..state.optimizers import copy_hypers, restore_hypers
 
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #0adefd41
@@ -32,6 +33,9 @@ class ResumeWatcher(Watcher):
 
     saved: dict[str, Any] | None = None  # the checkpoint's contents, until they have been loaded
     header: dict[str, Any] = {}
+    on_resumed: "weakref.WeakMethod[Callable[[int], None]]"  # told how many batches of the epoch are done
+    passed_over = False
+    to_replay = 0  # batches of this epoch that were trained before the checkpoint
     data_order: dict[str, Any] | None = None  # as it was at the start of the present epoch
 
     def __init__(self, fit: Fit, path: Path, clear_once_for: object) -> None:
@@ -116,39 +120,65 @@ class ResumeWatcher(Watcher):
         self.load()
         if not self.header["finished"]:  # as the clean-up left them
             restore_hypers(self.learn.opt, hypers)
-        self.fit.skipped = True
+        self.passed_over = True
         message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
         fix = f"To train again from the start, use another name, or CheckpointCB({self.path.name!r}, resume=False)."
         self.reporter.report(
             [Finding("fit-already-done", "warning", message, {"file": str(file), "fit": self.course.fit}, fix)]
         )
 
-    def post_before_fit(self) -> None:
+    def replaces_fit(self) -> bool:
+        return self.passed_over
+
+    @after_callbacks("before_fit")
+    def restore_logs(self) -> None:
         if self.saved:
             state.write_logs(self.learn, self.saved["logs"])
 
-    def pre_before_epoch(self) -> None:
-        if self.saved and self.learn.epoch < self.header["epoch"]:
-            self.fit.silenced = [cb for cb in self.learn.cbs if not isinstance(cb, ProgressCallback)]
-        elif self.saved:
-            self.fit.silenced = []
+    def muted(self, event: str) -> Sequence[Callback]:
+        if self.saved and event != "before_fit" and self.learn.epoch < self.header["epoch"]:
+            return [cb for cb in self.learn.cbs if not isinstance(cb, ProgressCallback)]
+        return ()
+
+    @before_callbacks("before_epoch")
+    def enter_epoch(self) -> None:
+        if self.saved and self.learn.epoch >= self.header["epoch"]:
             self.load()  # for the callbacks to see; what they do to it is overwritten below
 
-    def post_before_epoch(self) -> None:
+    @after_callbacks("before_epoch")
+    def pass_epoch(self) -> None:
         if self.saved and self.learn.epoch < self.header["epoch"]:
             raise CancelEpochException
 
-    def post_before_train(self) -> None:
+    @after_callbacks("before_train")
+    def begin_training(self) -> None:
         if not self.saved:
             self.data_order = state.pack_data_order(self.learn, self.settings)
             return
         self.data_order, done = self.saved["ranks"][self.fit.ranks.rank]["data_order"], self.header["batch"]
         if done:
             state.unpack(self.learn, self.data_order, self.own_settings)
-            self.fit.batches = enumerate(self.learn.dl)
-            deque(islice(self.fit.batches, done), maxlen=0)
-        self.load()
-        self.saved = None
+            self.to_replay = done
+        else:
+            self.load()
+            self.saved = None
+
+    def around_batch(self, proceed: RunBatch, n: int, batch: Any) -> None:
+        if not self.to_replay:
+            return proceed(n, batch)
+        self.to_replay -= 1
+        if not self.to_replay:  # before the next batch is drawn
+            self.load()
+            self.saved = None
+            if resumed := self.on_resumed():
+                resumed(n + 1)
+
+    @before_callbacks("before_batch")
+    def require_replay(self) -> None:
+        if self.to_replay:
+            message = "This fit cannot resume in the middle of an epoch: its loop does not call learn.one_batch."
+            fix = f"CheckpointCB({self.path.name!r}, resume=False)  # starts afresh"
+            raise self.reporter.error(Finding("guard-bypassed", "error", message, {"method": "all_batches"}, fix))
 
     def note_the_end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         course = self.course

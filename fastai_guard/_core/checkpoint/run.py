@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['courses', 'Broken', 'Run']
 
-# %% ../../../nbs/core/checkpoint/run.ipynb #5f515fe9
+# %% ../../../nbs/core/checkpoint/run.ipynb #f5d1c471
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from fastai.learner import Learner
 from ..base.findings import GuardError
 from .folder import Folder
 from .identity import differences, fingerprint, mismatch
-from ..fit.supervisor import Call
+from ..fit.call import Call
 
 # %% ../../../nbs/core/checkpoint/run.ipynb #9006f54b
 class Broken(NamedTuple):

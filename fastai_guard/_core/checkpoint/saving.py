@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['SaveWatcher']
 
-# %% ../../../nbs/core/checkpoint/saving.ipynb #325e7e74
+# %% ../../../nbs/core/checkpoint/saving.ipynb #cd4825f5
 import signal
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,9 @@ from .encoding import Encoder
 from .identity import layers, optimizer_kind
 from .resuming import ResumeWatcher
 from ..checks import numerics
-from ..fit.supervisor import Watcher
+from ..checks.moments import Inspection
+from ..fit.events import after_callbacks, before_callbacks
+from ..fit.watcher import Watcher
 from ..state import network, optimizers
 from ..state.callbacks import OwnCallback, scales_loss, users_listen
 from ..state.generators import global_generators
@@ -36,68 +39,84 @@ class SaveWatcher(Watcher):
 
     mark: Mark | None = None
     in_validation: ModelMark | None = None
+    signals = (signal.SIGTERM,)
+    holding = False  # whether the learner has moved on from the last boundary in a way that cannot be undone
     written: object = None  # the position of the last attempt
 
     def __init__(self, resume: ResumeWatcher, options: Any) -> None:
         super().__init__(resume.fit)
         self.resume, self.options = resume, options
-        self.fit.gate.signals, self.fit.waits_for_batch = [signal.SIGINT, signal.SIGTERM], True
+        resume.on_resumed = weakref.WeakMethod(self.begin)
+
+    def holds_interrupts(self) -> bool:
+        return self.holding
+
+    def delays_signals(self) -> bool:
+        return True
 
     def start(self) -> None:
-        damaged = {name for f in numerics.damaged_weights(self.learn) for name in f.evidence["tensors"]}
+        damaged = {name for f in numerics.damaged_weights(Inspection(self.learn)) for name in f.evidence["tensors"]}
         self.on_purpose = set(nonfinite(network.weights(self.learn))) - damaged  # masks and observers
         self.since = time.monotonic()
 
     # Boundaries
 
-    def post_before_train(self) -> None:
-        learn, header = self.learn, self.resume.header
+    @after_callbacks("before_train")
+    def begin_training(self) -> None:
+        if not self.resume.to_replay:
+            self.begin(0)
+
+    def begin(self, batch: int) -> None:
+        learn = self.learn
         if self.mark is None:
             self.makeup, self.made = _makeup(learn), state.encode(learn, network.weights(learn).values())[1].unsavable
             reached = walk([vars(learn)], datasets(learn))
             self.reporter.report(limits(thing for thing, _ in reached if not is_lazy_module(thing)))
-        self.boundary(header["batch"] if self.fit.batches else 0, plan=True)
+        self.boundary(batch, plan=True, trained=False)
 
-    def post_before_backward(self) -> None:
-        self.fit.holding |= self.fit.step.pending or not self.fit.step.taken  # this batch's gradients join others
+    @after_callbacks("before_backward")
+    def before_gradients(self) -> None:
+        self.holding |= self.fit.step.pending or not self.fit.step.taken  # this batch's gradients join others
 
-    def pre_after_batch(self) -> None:
+    @before_callbacks("after_batch")
+    def count_batch(self) -> None:
         if self.learn.training:
             self.resume.step += 1
-            self.fit.holding = True
+            self.holding = True
 
-    def post_after_batch(self) -> None:
+    @after_callbacks("after_batch")
+    def end_batch(self) -> None:
         if self.learn.training:
             self.boundary(self.learn.iter + 1, plan=self.fit.step.batches == 1)
 
-    def pre_after_train(self) -> None:
-        self.fit.holding |= users_listen(self.learn, "after_train", "before_validate")
+    @before_callbacks("after_train")
+    def end_training(self) -> None:
+        self.holding |= users_listen(self.learn, "after_train", "before_validate")
         self.in_validation = ModelMark(self.learn, self.fit.step.mark)  # a model may change there too
         self.in_validation.set()
 
+    @after_callbacks("before_step")
+    @before_callbacks("after_validate", "after_epoch", "after_fit")
     def hold(self) -> None:
-        self.fit.holding |= self.mark is not None
+        self.holding |= self.mark is not None
 
-    post_before_step = pre_after_validate = pre_after_epoch = pre_after_fit = hold
-
-    def boundary(self, batch: int, plan: bool) -> None:
+    def boundary(self, batch: int, plan: bool, trained: bool = True) -> None:
         fit, options = self.fit, self.options
         self.position = {"step": self.resume.step, "epoch": self.learn.epoch, "batch": batch, "finished": False}
-        trained = batch > 0 and not fit.batches
         on_count = trained and options.every_steps and self.resume.step % options.every_steps == 0
         on_time = (
             trained and options.every_seconds is not None and time.monotonic() - self.since >= options.every_seconds
         )
-        asked = fit.deferred or fit.gate.pending or fit.gate.heard
-        fit.gate.heard = False
+        asked = fit.interrupts.deferred or fit.interrupts.pending or fit.interrupts.heard
+        fit.interrupts.heard = False
         if fit.ranks.size > 1:
             on_time, asked = self.agree(bool(on_time), bool(asked))
         if on_count or on_time or asked:
             self.save()
         self.set_mark(plan)
-        fit.holding = fit.ranks.size > 1
+        self.holding = fit.ranks.size > 1
         if asked:
-            fit.release()
+            fit.interrupts.release()
 
     def agree(self, on_time: bool, asked: bool) -> tuple[bool, bool]:
         "Whether any rank is due, or has had a signal. The signal is then passed on by all."
@@ -105,7 +124,9 @@ class SaveWatcher(Watcher):
         votes = torch.tensor([on_time, asked], dtype=torch.float32, device=network.model_device(self.learn))
         on_time, asked = map(bool, fit.ranks.mean(votes).tolist())
         if asked:
-            fit.gate.pending += sum(fit.ranks.gather(fit.gate.pending + [signal.SIGINT] * bool(fit.deferred)), [])
+            fit.interrupts.pending += sum(
+                fit.ranks.gather(fit.interrupts.pending + [signal.SIGINT] * bool(fit.interrupts.deferred)), []
+            )
         return on_time, asked
 
     def set_mark(self, plan: bool) -> None:
@@ -120,8 +141,8 @@ class SaveWatcher(Watcher):
         self.trainable = [p.requires_grad for p in self.params]
 
     def interrupted(self, error: BaseException) -> None:
-        asked = isinstance(error, KeyboardInterrupt) or self.fit.gate.heard or self.fit.gate.pending
-        if asked and self.mark and not self.fit.holding and self.written != self.position:
+        asked = isinstance(error, KeyboardInterrupt) or self.fit.interrupts.heard or self.fit.interrupts.pending
+        if asked and self.mark and not self.holding and self.written != self.position:
             if self.in_validation:
                 self.in_validation.undo()
             self.mark.undo()
@@ -134,7 +155,7 @@ class SaveWatcher(Watcher):
             self.position = {"step": self.resume.step, "epoch": self.learn.epoch, "batch": 0, "finished": True}
             self.save()
         if self.fit.ranks.size > 1:
-            self.agree(False, bool(self.fit.deferred or self.fit.gate.pending))
+            self.agree(False, bool(self.fit.interrupts.deferred or self.fit.interrupts.pending))
 
     # Writing
 

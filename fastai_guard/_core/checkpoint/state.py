@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['encode', 'settings', 'pack', 'pack_data_order', 'unpack', 'plain_weights', 'read_logs', 'write_logs']
 
-# %% ../../../nbs/core/checkpoint/state.ipynb #e6fbddaf
+# %% ../../../nbs/core/checkpoint/state.ipynb #bce5534c
 import json
 import re
 import time

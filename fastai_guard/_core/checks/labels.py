@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ignore_index', 'n_classes', 'Labels', 'mask_labels', 'out_of_range']
 
-# %% ../../../nbs/core/checks/labels.ipynb #c1c3b720
+# %% ../../../nbs/core/checks/labels.ipynb #ea6dd31a
 from functools import partial
 from typing import Any, NamedTuple
 

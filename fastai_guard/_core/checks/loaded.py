@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['optimizer_state', 'note_weights', 'stale_slow_weights']
 
-# %% ../../../nbs/core/checks/loaded.ipynb #255282af
+# %% ../../../nbs/core/checks/loaded.ipynb #a00fe51c
 from collections.abc import Iterator
 from numbers import Number
 from typing import Any
@@ -16,6 +16,8 @@ from torch import Tensor
 
 from ..base.findings import Fault, Finding, Repair, counted, listed
 from ..base.tensors import has_values, stored
+from .moments import Loaded, Setup
+from .registry import check
 from ..state import network, optimizers
 from ..state.optimizers import Entry, groups, held, hyper_tables, notes, slow_weights
 
@@ -86,9 +88,11 @@ def _start_afresh(opt: Any, why: str) -> Repair:
         _mismatch(why, {"kept": [], "reset": "all"}), apply, "kept the weights, and reset all of the optimizer's state"
     )
 
-# %% ../../../nbs/core/checks/loaded.ipynb #f4440477
-def optimizer_state(learn: Learner) -> Iterator[Fault]:
+# %% ../../../nbs/core/checks/loaded.ipynb #135016f1
+@check("optimizer-state-mismatch")
+def optimizer_state(at: Setup | Loaded) -> Iterator[Fault]:
     "Optimizer state that failed to load, is another optimizer's, or does not fit its parameters."
+    learn = at.learn
     opt = learn.opt
     if error := notes(opt).get("failed_load"):
         yield _start_afresh(opt, f"The saved optimizer state could not be loaded into this optimizer.\n{error}")
@@ -148,11 +152,13 @@ def _slow_fingerprint(opt: Any) -> list[int]:
 def note_weights(opt: Any) -> None:
     "Remember which weights the slow weights belong to, unless that is already known."
     if slow_weights(opt) and notes(opt).get("slow") != (slow := _slow_fingerprint(opt)):
-        notes(opt).update(slow=slow, fast=_fingerprint(held(opt)))
+        notes(opt).update({"slow": slow, "fast": _fingerprint(held(opt))})
 
 
-def stale_slow_weights(learn: Learner) -> Iterator[Fault]:
+@check("optimizer-state-mismatch", after=optimizer_state)
+def stale_slow_weights(at: Setup) -> Iterator[Fault]:
     "Slow weights that do not fit the parameters, or are older than their values."
+    learn = at.learn
     opt = learn.opt
     if not slow_weights(opt):
         return

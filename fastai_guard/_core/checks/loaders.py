@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['empty_loader', 'used_up']
 
-# %% ../../../nbs/core/checks/loaders.ipynb #afe30be9
+# %% ../../../nbs/core/checks/loaders.ipynb #eb582eb1
 from collections.abc import Iterator
-from typing import Any
 
 from fastai.data.load import DataLoader
 
 from ..base.findings import Fault, Finding, counted
+from .moments import EpochStart, Inspection, NoBatches, WithoutBatch
+from .registry import check
 from ..items.positions import batch_size, length
 
-# %% ../../../nbs/core/checks/loaders.ipynb #f0d3fc0d
-def empty_loader(loader: Any) -> Iterator[Fault]:
+# %% ../../../nbs/core/checks/loaders.ipynb #af80f341
+@check("empty-loader")
+def empty_loader(at: EpochStart | WithoutBatch | Inspection) -> Iterator[Fault]:
     "The training loader has no batch, and a fit would pass in silence."
+    loader = at.loader if isinstance(at, EpochStart) else at.learn.dls.train
     if length(loader) != 0:
         return
     rows, bs, drops = (
@@ -34,9 +37,12 @@ def empty_loader(loader: Any) -> Iterator[Fault]:
         fix = f"learn.dls.train.bs = {rows}" if isinstance(loader, DataLoader) else f"Build it with batch_size={rows}."
     yield Finding("empty-loader", "error", message, {"rows": rows, "bs": bs, "drop_last": drops}, fix)
 
-# %% ../../../nbs/core/checks/loaders.ipynb #008f7cb5
-def used_up(loader: Any) -> Finding:
-    "The finding for a loader that has a length, and gave no batch."
+# %% ../../../nbs/core/checks/loaders.ipynb #799c25a7
+@check("empty-loader")
+def used_up(at: NoBatches) -> Iterator[Fault]:
+    "A loader that has a length, and gave no batch."
+    loader = at.learn.dl
     message = f"The training loader promised {counted(len(loader), 'batch', 'batches')} and gave none."
     fix = "An iterator can be read only once: use a list, or a dataset whose __iter__ starts afresh each time."
-    return Finding("empty-loader", "error", message, {"batches": len(loader)}, fix)
+    if len(loader):
+        yield Finding("empty-loader", "error", message, {"batches": len(loader)}, fix)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['harmless', 'forward', 'ModuleCall', 'trace', 'innermost']
 
-# %% ../../../nbs/core/checks/probe.ipynb #eca73c76
+# %% ../../../nbs/core/checks/probe.ipynb #ab0826d0
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress

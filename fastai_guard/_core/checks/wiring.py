@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['all_frozen', 'nothing_frozen', 'frozen_with_grad', 'note_frozen', 'frozen_has_grad', 'splitter_watched', 'note_built',
-           'split', 'optimizer_stale', 'no_parameter_has_gradient', 'optimizer_disconnected', 'why_no_optimizer',
-           'optimizer_incomplete', 'no_gradient']
+           'split', 'optimizer_stale', 'no_parameter_has_gradient', 'optimizer_disconnected', 'holds_no_parameter',
+           'scaler_found_no_gradient', 'no_optimizer', 'optimizer_incomplete', 'no_gradient']
 
-# %% ../../../nbs/core/checks/wiring.ipynb #09f418a0
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+# %% ../../../nbs/core/checks/wiring.ipynb #77e618a7
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -19,9 +20,22 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ..base.findings import Fault, Finding, Repair, counted, listed
+from ..base.origins import unpartial
 from ..base.tensors import n_values, tensors_in
 from ..base.upstream import unwrap
+from fastai_guard._core.checks.moments import (
+    Crash,
+    DetachedLoss,
+    FirstLoss,
+    FirstStep,
+    FitStart,
+    Frozen,
+    Setup,
+    WithoutBatch,
+    WithoutGradients,
+)
 from .probe import innermost, trace
+from .registry import check
 from ..state import network, optimizers
 from ..state.generators import no_draws
 from ..state.graph import datasets, walk
@@ -32,8 +46,10 @@ def _short(n: int) -> str:
     return f"{n / 1e6:.1f}M" if n >= 1e6 else f"{n:,}"
 
 
-def all_frozen(learn: Learner) -> Iterator[Finding]:
+@check("all-frozen")
+def all_frozen(at: FirstLoss | DetachedLoss | WithoutBatch) -> Iterator[Finding]:
     "No tensor of the model, the loss or the optimizer can get a gradient."
+    learn = at.learn
     params = list(network.parameters(learn).values())
     if any(p.requires_grad for p in [*params, *held(learn.opt)]):
         return
@@ -65,8 +81,10 @@ def _head(model: torch.nn.Module) -> str:
     return (inner := _head(children[name])) and f"{name}.{inner}"
 
 
-def nothing_frozen(learn: Learner) -> Iterator[Fault]:
+@check("nothing-frozen")
+def nothing_frozen(at: Frozen) -> Iterator[Fault]:
     "`freeze` keeps the last parameter group trainable, and there is only one."
+    learn = at.learn
     if len(groups(learn.opt)) == 1:
         message = "learn.freeze() froze nothing: it spares the last parameter group, and this learner has only one."
         fix = "Leave out learn.freeze(): this model has only one layer."
@@ -96,9 +114,11 @@ def _would_move(opt: Any, p: Tensor) -> bool:
     return bool(decays or optimizers.history(opt, p) or (p.grad is not None and p.grad.to_dense().any()))
 
 
-def frozen_has_grad(learn: Learner, before_fit: list[Tensor]) -> Iterator[Fault]:
+@check("frozen-has-grad")
+def frozen_has_grad(at: FirstLoss) -> Iterator[Fault]:
     "Parameters that the user froze, that no callback has thawed, and that the optimizer would still move."
-    frozen = [p for p in before_fit if not p.requires_grad and p.grad is not None]
+    learn = at.learn
+    frozen = [p for p in at.frozen if not p.requires_grad and p.grad is not None]
     if not any(_would_move(learn.opt, p) for p in frozen):
         return
     names = list(map(network.namer(learn), frozen))
@@ -137,7 +157,7 @@ def note_built(learn: Learner, earlier: Any, offered: list[Tensor]) -> None:
     opt = learn.opt
     if isinstance(learn.opt_func, OptimWrapper) or not hasattr(opt, "param_lists"):  # the user's own, ready made
         return
-    notes(opt).update(built=held(opt), model=unwrap(learn.model))
+    notes(opt).update({"built": held(opt), "model": unwrap(learn.model)})
     notes(opt)["declined"] = list(set(offered) - set(held(opt)))  # `opt_func` may take only a part, on purpose
     if isinstance(optimizers.core(opt), Optimizer):
         notes(opt)["hypers"] = optimizers.copy_hypers(opt)[0]
@@ -178,11 +198,14 @@ def _regroup(learn: Learner, fresh: list[list[Tensor]], added: list[Tensor]) -> 
     new = [group + [p for p in was if p in known and p not in placed] for group, was in zip(new, old, strict=True)]
     optimizers.set_groups(opt, new)
     optimizers.set_flags(learn, added)
-    notes(opt).update(built=[p for p in notes(opt)["built"] if p not in gone] + added, model=unwrap(learn.model))
+    built = [p for p in notes(opt)["built"] if p not in gone] + added
+    notes(opt).update({"built": built, "model": unwrap(learn.model)})
 
 
-def optimizer_stale(learn: Learner) -> Iterator[Fault]:
+@check("optimizer-stale")
+def optimizer_stale(at: Setup | FitStart) -> Iterator[Fault]:
     "The splitter now gives trainable parameters that the optimizer lacks."
+    learn = at.learn
     if not (left_out := _left_out(learn)) or not _built_for_this_model(learn):
         return
     try:
@@ -192,8 +215,8 @@ def optimizer_stale(learn: Learner) -> Iterator[Fault]:
     given = {p for group in fresh for p in group}
     if added := [p for p in left_out if p in given]:
         names = list(map(network.namer(learn), added))
-        count = counted(len(names), "trainable parameter")
-        message = f"The optimizer is older than {count}, which it would not train: {listed(names, 3)}."
+        count = counted(len(names), "parameter was", "parameters were")
+        message = f"{count} added or unfrozen after the optimizer was built, so would not train: {listed(names, 3)}."
         finding = Finding("optimizer-stale", "warning", message, {"parameters": names}, "learn.create_opt()")
         yield Repair(finding, lambda: _regroup(learn, fresh, added), "added them; the others keep their state")
 
@@ -246,26 +269,52 @@ def no_parameter_has_gradient(learn: Learner) -> Finding:
     return _disconnected("it holds copies of the parameters, or those of a model that was replaced", "copies", fix)
 
 
-def optimizer_disconnected(learn: Learner) -> Iterator[Fault]:
+@check("optimizer-disconnected")
+def optimizer_disconnected(at: FirstStep) -> Iterator[Fault]:
     "Nothing in the optimizer has received a gradient."
+    learn = at.learn
     own = set(network.parameters(learn).values())
     fed = any(p in own and p.requires_grad and p.grad is not None for p in held(learn.opt))
     if not fed and not _outside_tensors_have_gradients(learn):
         yield no_parameter_has_gradient(learn)
 
+# %% ../../../nbs/core/checks/wiring.ipynb #38fb8a28
+@check("optimizer-disconnected")
+def holds_no_parameter(at: WithoutGradients) -> Iterator[Fault]:
+    "The optimizer holds none of the model's parameters."
+    params = network.parameters(at.learn).values()
+    if set(held(at.learn.opt)).isdisjoint(params) and any(p.requires_grad for p in at.learn.model.parameters()):
+        yield no_parameter_has_gradient(at.learn)
 
-def why_no_optimizer(learn: Learner) -> Finding | None:
-    "Why `create_opt` has failed, if the model or the splitter is the cause."
-    with suppress(Exception):  # a splitter that raises speaks for itself
-        for frozen in all_frozen(learn):
-            return frozen
-        if not any(split(learn)):
-            return _not_parameters(learn.splitter(learn.model))
-    return None
 
-# %% ../../../nbs/core/checks/wiring.ipynb #88dc8bb9
-def optimizer_incomplete(learn: Learner, after_backward: bool = True) -> Iterator[Fault]:
+@check("optimizer-disconnected")
+def scaler_found_no_gradient(at: Crash) -> Iterator[Fault]:
+    "Under mixed precision the loss scaler is the first to notice."
+    if "No inf checks were recorded for" in str(at.error):
+        yield no_parameter_has_gradient(at.learn)
+
+
+@check("all-frozen", "optimizer-disconnected")
+def no_optimizer(at: Crash) -> Iterator[Fault]:
+    "`create_opt` has failed because of the model or the splitter."
+    learn = at.learn
+    if at.stage != "optimizer":
+        return
+    if frozen := list(all_frozen(WithoutBatch(learn))):
+        yield from frozen
+    elif not _raised_in(learn.splitter, at.error) and not any(split(learn)):
+        yield _not_parameters(learn.splitter(learn.model))
+
+
+def _raised_in(function: Callable[..., object], error: Exception) -> bool:
+    code = getattr(unpartial(function), "__code__", None)
+    return any(frame.f_code is code for frame, _ in walk_tb(error.__traceback__))
+
+# %% ../../../nbs/core/checks/wiring.ipynb #f1f2f067
+@check("optimizer-incomplete")
+def optimizer_incomplete(at: FirstStep | WithoutGradients) -> Iterator[Fault]:
     "Parameters get gradients that no optimizer uses, because the splitter leaves them out."
+    learn, after_backward = at.learn, isinstance(at, FirstStep)
     left_out = [p for p in _left_out(learn) if p.grad is not None or not after_backward]
     if not left_out or "built" not in notes(learn.opt) or _outside_tensors_have_gradients(learn):
         return
@@ -302,9 +351,11 @@ def _find_cut(learn: Learner) -> tuple[str, str | None]:
     return f"it is cut in {network.label(cuts[-1].name, cuts[-1].module)}", cuts[-1].name
 
 
-def no_gradient(learn: Learner) -> Iterator[Fault]:
+@check("no-gradient")
+def no_gradient(at: FirstLoss | DetachedLoss) -> Iterator[Fault]:
     "The loss has no gradient, though there is something to train."
-    if not learn.loss_grad.requires_grad:
+    learn = at.learn
+    if not learn.loss_grad.requires_grad and not any(all_frozen(at)):
         where, module = _find_cut(learn)
         fix = "Remove the .detach(), .data, .item(), .numpy(), argmax, torch.tensor(...) or torch.no_grad() there."
         fix = fix if torch.is_grad_enabled() else "torch.set_grad_enabled(True)  # and call fit outside torch.no_grad()"

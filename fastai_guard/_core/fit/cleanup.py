@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['remember_autocast', 'Cleanup']
 
-# %% ../../../nbs/core/fit/cleanup.ipynb #c7a4d089
+# %% ../../../nbs/core/fit/cleanup.ipynb #b10ee10d
 import io
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +65,9 @@ class Cleanup:
         self.dls, self.loaders = learn.dls, list(getattr(learn.dls, "loaders", ()))
         self.handles = {handle for table in _hook_tables(learn) for handle in table}
         self.files = _open_files(learn)
+        self.grad_mode = partial(
+            torch.set_grad_enabled, torch.is_grad_enabled()
+        )  # Ctrl-C can cut a no_grad block short
         self.steps = [self.autocast, self.end_fastais, self.detach, self.unhook, self.settle]
 
     def end_fastais(self) -> None:

@@ -5,63 +5,62 @@
 # %% auto #0
 __all__ = ['GuardCB']
 
-# %% ../../../nbs/core/guard/callback.ipynb #7eace80d
+# %% ../../../nbs/core/guard/callback.ipynb #95611f57
 from collections.abc import Iterable
-from difflib import get_close_matches
-from numbers import Integral
 from typing import Literal
 
-from ..base.findings import CODES, Finding
-from ..fit.supervisor import Fit, Watcher
-from .divergence import HealthWatcher
-from .setup import SetupWatcher
+from ..base.findings import Finding
+from ..base.options import known_codes, refuse_unknown, require_count, require_flag
+from ..base.report import Report
+from ..fit.callback import SupervisingCallback
+from ..fit.supervisor import Fit
+from ..fit.watcher import Watcher
+from .bad_batches import BadBatchWatcher
+from .bypass import BypassWatcher
+from .divergence import DivergenceWatcher
+from .labels import LabelWatcher
+from .loss_scale import LossScaleWatcher
+from .rollback import RollbackWatcher
+from .screening import ScreenWatcher
+from .setup import setup_watchers
+from .skipping import SkipWatcher
 from .start_epoch import StartEpochWatcher
-from ..state.callbacks import OwnCallback
+from .summary import SummaryWatcher
+from .trend import TrendWatcher
+from .validation import ValidationWatcher
 from ..state.snapshot import Snapshot
 
-# %% ../../../nbs/core/guard/callback.ipynb #ee2706a3
-def require_count(name: str, value: object, least: int = 1) -> None:
-    "Raise unless the argument `name` is a whole number of at least `least`."
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
+# %% ../../../nbs/core/guard/callback.ipynb #8235fe7c
+def _guard_watchers(fit: Fit) -> list[Watcher]:
+    labels = LabelWatcher(fit)
+    screen = ScreenWatcher(fit, labels)
+    skips, trend = SkipWatcher(fit, screen), TrendWatcher(fit, screen)
+    rollback = RollbackWatcher(fit, trend)
+    divergence = DivergenceWatcher(fit, skips, rollback)
+    bad_batches = BadBatchWatcher(fit, divergence)
+    return [
+        *(labels, screen, skips, BypassWatcher(fit, screen)),
+        *(divergence, ValidationWatcher(fit, screen, divergence), bad_batches),
+        *(trend, LossScaleWatcher(fit, trend), rollback),
+        *setup_watchers(fit),
+        *(StartEpochWatcher(fit), SummaryWatcher(fit, bad_batches)),
+    ]
 
-
-def require_flag(name: str, value: object) -> None:
-    "Raise unless the argument `name` is true or false."
-    if value not in (True, False):
-        raise ValueError(f"{name} must be True or False; got {value!r}.")
-
-
-def refuse_unknown(owner: str, unknown: dict[str, object], options: str) -> None:
-    "Raise if `owner` was given any `unknown` options."
-    if unknown:
-        raise ValueError(f"{owner} has no option {next(iter(unknown))!r}; it has {options}.")
-
-
-def _known_codes(ignore: str | Iterable[str]) -> frozenset[str]:
-    codes = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
-    for code in codes:
-        if code not in CODES:
-            close = get_close_matches(str(code), CODES, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The codes are {', '.join(CODES)}."
-            raise ValueError(f"ignore has an unknown code, {code!r}. {hint}")
-    return frozenset(codes)
-
-# %% ../../../nbs/core/guard/callback.ipynb #6f0a4fc8
-class GuardCB(OwnCallback):
+# %% ../../../nbs/core/guard/callback.ipynb #56501888
+class GuardCB(SupervisingCallback):
     "Check the set-up of each fit, skip bad batches, roll back a divergence, and clean up after a failure."
 
-    name = "guard"
+    name, _is_guard = "guard", True
     discarded: Snapshot | None = None
     _stateattrs = ("discarded",)  # left out of copies
 
     def __init__(
         self,
         *,
-        repair: bool = True,  # Mend what can only mean one thing. If False, raise `GuardError` instead
-        on_nonfinite: Literal["skip", "raise"] = "skip",  # What to do once a bad batch has been taken back
+        repair: bool = True,  # Fix a problem when only one fix is possible. If False, raise `GuardError`
+        on_nonfinite: Literal["skip", "raise"] = "skip",  # What to do once a bad batch has been undone
         max_bad_batches: int = 10,  # Stop after this many in a row
-        rollback: bool = True,  # Keep a copy of the last sound epoch in host memory, to go back to
+        rollback: bool = True,  # Keep a copy of the last good epoch in host memory, to go back to
         ignore: str | Iterable[str] = (),  # Codes whose checks do nothing
         **unknown: object,
     ) -> None:
@@ -72,8 +71,13 @@ class GuardCB(OwnCallback):
         require_flag("repair", repair)
         require_flag("rollback", rollback)
         self.repair, self.on_nonfinite, self.max_bad_batches = repair, on_nonfinite, max_bad_batches
-        self.rollback, self.ignore = rollback, _known_codes(ignore)
+        self.rollback, self.ignore = rollback, known_codes(ignore)
         self.findings: list[Finding] = []
 
+    @property
+    def report(self) -> Report:
+        "The latest findings, as a `Report`."
+        return Report(self.findings)
+
     def _watchers(self, fit: Fit) -> list[Watcher]:
-        return [HealthWatcher(fit, self), SetupWatcher(fit), StartEpochWatcher(fit)]
+        return _guard_watchers(fit)

@@ -6,28 +6,40 @@
 __all__ = ['StartEpochWatcher']
 
 # %% ../../../nbs/core/guard/start_epoch.ipynb #50e5f272
+from collections.abc import Sequence
+
+from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.tracker import TrackerCallback
 
-from ..fit.supervisor import Watcher
+from ..fit.events import after_callbacks, before_callbacks
+from ..fit.watcher import Watcher
 from ..state.callbacks import keeps_history
 
 # %% ../../../nbs/core/guard/start_epoch.ipynb #a6bb7c73
 class StartEpochWatcher(Watcher):
     "Keeps the epochs before `start_epoch` off the record."
 
-    passing = False
+    is_passing = False
 
-    def pre_before_epoch(self) -> None:
-        if self.learn.epoch < self.fit.arguments.get("start_epoch", 0):
-            history = [cb for cb in self.learn.cbs if keeps_history(cb) and not isinstance(cb, ProgressCallback)]
-            self.passing, self.fit.writes, self.fit.silenced = True, False, history
+    def start(self) -> None:
+        self.start_epoch = self.fit.arguments.get("start_epoch", 0)
 
-    def post_after_epoch(self) -> None:
-        if self.passing:
-            self.passing, self.fit.writes, self.fit.silenced = False, True, []
+    @before_callbacks("before_epoch")
+    def begin_epoch(self) -> None:
+        self.is_passing = self.learn.epoch < self.start_epoch
 
-    def pre_after_fit(self) -> None:
-        self.post_after_epoch()
-        if 0 < self.learn.n_epoch <= self.fit.arguments.get("start_epoch", 0):  # there is no best model to load
-            self.fit.silenced = [cb for cb in self.learn.cbs if isinstance(cb, TrackerCallback)]
+    @after_callbacks("after_epoch")
+    @before_callbacks("after_fit")
+    def end_epoch(self) -> None:
+        self.is_passing = False
+
+    def blocks_writes(self) -> bool:
+        return self.is_passing
+
+    def muted(self, event: str) -> Sequence[Callback]:
+        if self.is_passing:
+            return [cb for cb in self.learn.cbs if keeps_history(cb) and not isinstance(cb, ProgressCallback)]
+        if event == "after_fit" and 0 < self.learn.n_epoch <= self.start_epoch:  # there is no best model to load
+            return [cb for cb in self.learn.cbs if isinstance(cb, TrackerCallback)]
+        return ()

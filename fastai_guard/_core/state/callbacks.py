@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_observer', 'keeps_history', 'scales_loss', 'users_listen', 'OwnCallback', 'own_cbs']
 
-# %% ../../../nbs/core/state/callbacks.ipynb #1259284c
+# %% ../../../nbs/core/state/callbacks.ipynb #9b6b0048
 from typing import Any
 
 from fastai.callback.core import Callback
@@ -40,14 +40,7 @@ def users_listen(learn: Learner, *events: str) -> bool:
 
 # %% ../../../nbs/core/state/callbacks.ipynb #7225057f
 class OwnCallback(Callback):
-    "Base of the package's callbacks. They hold options and results; no event reaches them, and no snapshot."
-
-    def __call__(self, event_name: str) -> None:
-        pass
-
-    def _watchers(self, fit: Any) -> list[Any]:
-        "What this callback adds to a supervised fit."
-        raise NotImplementedError
+    "Base of the package's callbacks. They hold options and results, which no snapshot takes back."
 
 
 def own_cbs(learn: Learner, kind: type = OwnCallback) -> list[Any]:

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['core', 'groups', 'held', 'hyper_tables', 'copy_hypers', 'restore_hypers', 'default_hypers', 'history', 'slow_weights',
-           'notes', 'Entry', 'entries', 'reset', 'set_groups', 'set_flags', 'Move', 'misplaced_state',
+           'Notes', 'notes', 'Entry', 'entries', 'reset', 'set_groups', 'set_flags', 'Move', 'misplaced_state',
            'stray_gradients']
 
-# %% ../../../nbs/core/state/optimizers.ipynb #8f7b3c35
+# %% ../../../nbs/core/state/optimizers.ipynb #f4b45557
 from collections.abc import Iterator, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from fastai.learner import Learner
@@ -17,7 +17,7 @@ from fastai.optimizer import Lookahead, Optimizer, OptimWrapper
 from fastai.torch_core import norm_bias_params
 from fastcore.basics import merge
 from fastcore.foundation import L
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..base.origins import is_fastais, unpartial
 from ..base.tensors import has_values
@@ -75,8 +75,21 @@ def slow_weights(opt: Any) -> list[Any]:
     "Lookahead's slow copy of each group, if it has them."
     return list(opt.slow_weights or ()) if isinstance(opt, Lookahead) else []
 
-# %% ../../../nbs/core/state/optimizers.ipynb #dadf04a3
-def notes(opt: Any) -> dict[str, Any]:
+# %% ../../../nbs/core/state/optimizers.ipynb #75c65375
+class Notes(TypedDict, total=False):
+    "What the package knows of an optimizer's past. A plain dictionary, so that a pickle of it needs only fastai."
+
+    built: list[Tensor]  # The parameters that `create_opt` gave it
+    model: nn.Module  # The model that they came from
+    declined: list[Tensor]  # Those that the splitter offered, and `opt_func` did not take
+    hypers: dict[str, Any]  # The hyper-parameters that it was built with
+    frozen_in_fit: list[Tensor]  # Parameters that a callback left frozen
+    failed_load: str  # Why its state could not be loaded
+    slow: list[int]  # Checksums of Lookahead's slow weights,
+    fast: list[int]  # and of the weights that they belong to
+
+
+def notes(opt: Any) -> Notes:
     "The package's notes about `opt`."
     return {} if opt is None else vars(opt).setdefault("_guard_notes", {})
 

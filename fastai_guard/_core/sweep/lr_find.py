@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['FEWEST_POINTS']
 
-# %% ../../../nbs/core/sweep/lr_find.ipynb #c313db82
+# %% ../../../nbs/core/sweep/lr_find.ipynb #05364e70
 import inspect
 import math
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
@@ -25,17 +26,24 @@ from fastcore.basics import patch, tuplify
 from torch import Tensor
 
 from ..base.findings import Finding, counted, fact_of, noted
+from ..base.options import require_count
 from ..base.origins import is_fastais, unpartial
 from ..base.reporter import Reporter
 from ..base.tensors import SMALL, nonfinite, stored
 from ..checks import numerics
-from ..checks.loaders import empty_loader
+from ..checks.moments import EpochStart
+from ..checks.registry import faults
+from ..fit.callback import guards_of, own_cbs_added
+from ..fit.events import after_callbacks, before_callbacks
 from ..fit.supervisor import Fit
-from ..fit.trial import mock_fit
-from ..guard.callback import GuardCB, require_count
-from ..guard.fitting import around, own_cbs_added
-from ..guard.screening import BatchWatcher
-from ..guard.setup import SetupWatcher
+from ..fit.trial import mock_fit, without_trace
+from ..fit.watcher import Watcher
+from ..fit.wrapping import around
+from ..guard.callback import GuardCB
+from ..guard.labels import LabelWatcher
+from ..guard.screening import ScreenWatcher
+from ..guard.setup import setup_watchers
+from ..guard.skipping import SkipWatcher
 from ..state import network
 from ..state.callbacks import own_cbs
 from ..state.snapshot import Snapshot, limits_of
@@ -66,29 +74,37 @@ class _BlownUp(Exception):
     pass
 
 
-class _SweepWatcher(BatchWatcher):
+class _SweepScreen(ScreenWatcher):
+    def buffers(self) -> dict[str, Tensor]:
+        return {}
+
+    def gradients(self) -> list[Tensor]:
+        gradients = super().gradients()
+        return [grad for grad in gradients if grad.numel() <= SMALL // 8] or gradients
+
+
+class _SweepWatcher(Watcher):
     "Ends the sweep, and keeps its curve."
 
     blown_up, wrecked, why = False, False, "it was cut short by a callback"
     length: int | None = None  # how many points fastai's sweep would have had, where that is more than were kept
 
-    def __init__(self, fit: Fit, finder: _Finder, patience: int) -> None:
+    def __init__(self, fit: Fit, skips: SkipWatcher, finder: _Finder) -> None:
         super().__init__(fit)
-        self.finder, self.patience, self.rule = finder, patience, _StopRule(finder.num_it)
+        self.skips, self.finder, self.rule = skips, finder, _StopRule(finder.num_it)
         self.lrs, self.smooth, self.raw_losses = list[float](), list[Tensor](), list[float]()
+        self.bad_run: list[Finding] = []
 
-    def watched_buffers(self) -> dict[str, Tensor]:
-        return {}
-
-    def watched_gradients(self) -> list[Tensor]:
-        gradients = super().watched_gradients()
-        return [grad for grad in gradients if grad.numel() <= SMALL // 8] or gradients
-
-    def good_batch(self, loss: float, overflowed: bool) -> None:
-        self.raw_losses.append(loss)
+    @after_callbacks("after_backward")
+    def judge(self) -> None:
+        earlier, self.bad_run = self.bad_run, self.skips.run
+        if self.bad_run:
+            self.bad_batch(self.bad_run[-1])
+            self.skips.cancel()
+        self.raw_losses.append(self.skips.last_loss)
         self.length = None
-        if not self.blown_up:
-            self.reporter.report(noted(f, "the batch was skipped") for f in self.bad_run if f.code != "nonfinite-input")
+        if earlier and not self.blown_up:
+            self.reporter.report(noted(f, "the batch was skipped") for f in earlier if f.code != "nonfinite-input")
 
     def bad_batch(self, culprit: Finding) -> None:
         self.why = f"its batches were not finite. {fact_of(culprit)}"
@@ -98,7 +114,7 @@ class _SweepWatcher(BatchWatcher):
             stops = self.finder.stop_div and stored(self.learn.loss).isinf().any()
             self.length = self.fit.ranks.share(len(self.lrs) + 1 if stops else self.finder.num_it)
         wrecked = culprit.code != "nonfinite-input" and nonfinite(network.parameters(self.learn))
-        if len(self.bad_run) >= self.patience or wrecked:
+        if len(self.bad_run) >= self.reporter.guards[-1].max_bad_batches or wrecked:
             raise CancelFitException
 
     def failed(self, error: BaseException) -> None:
@@ -108,21 +124,22 @@ class _SweepWatcher(BatchWatcher):
             raise _BlownUp from error
 
     def interrupted(self, error: BaseException) -> None:
-        good = self.last_good if numerics.is_numerical(error) and self.fit.step.taken else None
+        good = self.skips.screen.last_good if numerics.is_numerical(error) and self.fit.step.taken else None
         self.wrecked = bool(good and (self.blown_up or numerics.fails_now(self.learn, good)))
 
-    def pre_after_batch(self) -> None:
+    @before_callbacks("after_batch")
+    def before_recording(self) -> None:
         self.recorded = len(self.learn.recorder.losses)
         self.learn.loss = self.learn.loss.as_subclass(Tensor)  # fastai's subclass is slow to record
 
-    def post_after_batch(self) -> None:
-        super().post_after_batch()
+    @after_callbacks("after_batch")
+    def keep_point(self) -> None:
         learn, finder = self.learn, self.finder
         if len(learn.recorder.losses) > self.recorded:
             self.lrs.append(learn.recorder.lrs[-1])
             self.smooth.append(learn.recorder.losses[-1])
             smooth = stored(self.smooth[-1]).item()
-            self.blown_up = self.rule.has_blown_up(smooth, self.losses[-1] if self.losses else smooth)
+            self.blown_up = self.rule.has_blown_up(smooth, self.raw_losses[-1] if self.raw_losses else smooth)
             if self.blown_up and finder.stop_div:
                 self.why = f"the loss blew up at a rate of {self.lrs[-1]:.2g}"
                 raise CancelFitException
@@ -130,16 +147,19 @@ class _SweepWatcher(BatchWatcher):
             self.why = self.why if len(self.lrs) < finder.num_it else "num_it is too small"
             raise CancelFitException
 
-# %% ../../../nbs/core/sweep/lr_find.ipynb #2b269e50
-def _run(learn: Learner, reporter: Reporter, finder: _Finder, cbs: Any) -> _SweepWatcher:
-    fit = Fit(learn, reporter, {})
-    reporter.report(empty_loader(learn.dls.train), fit.ranks)
-    watcher = _SweepWatcher(fit, finder, reporter.guards[-1].max_bad_batches)
-    fit.watchers += [watcher, SetupWatcher(fit)]
-    with Snapshot(learn) as snapshot:
+
+def _run(learn: Learner, finder: _Finder, cbs: Any, snapshot: Snapshot) -> _SweepWatcher:
+    with own_cbs_added(learn, cbs) as others, own_cbs_added(learn, [] if guards_of(learn) else GuardCB):
+        fit = Fit(learn, reporter := Reporter(guards_of(learn)), {})
+        reporter.report(faults(EpochStart(learn, learn.dls.train), reporter), fit.ranks)
         reporter.report(limits_of(snapshot))
+        labels = LabelWatcher(fit)
+        screen = _SweepScreen(fit, labels)
+        skips = SkipWatcher(fit, screen)
+        watcher = _SweepWatcher(fit, skips, finder)
+        n_epoch = finder.num_it * fit.ranks.size // len(learn.dls.train) + 1
         with suppress(_BlownUp):
-            mock_fit(fit, finder.num_it * fit.ranks.size // len(learn.dls.train) + 1, [finder, *cbs])
+            mock_fit(fit, [labels, screen, skips, watcher, *setup_watchers(fit)], n_epoch, [finder, *others])
     return watcher
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #d76bed20
@@ -220,8 +240,7 @@ def _result(names: list[str], found: list[tuple[float, Any]], curve: dict[str, l
 
 def _sweep(learn: Learner, finder: _Finder, funcs: Any, cbs: Any, fewest: int) -> tuple[Any, _SweepWatcher]:
     funcs = () if funcs is None else tuplify(funcs)
-    with own_cbs_added(learn, cbs) as others, own_cbs_added(learn, [] if own_cbs(learn, GuardCB) else GuardCB):
-        watcher = _run(learn, Reporter(own_cbs(learn, GuardCB)), finder, others)
+    watcher = without_trace(learn, partial(_run, learn, finder, cbs))
     curve = {"lrs": [float(lr) for lr in watcher.lrs], "losses": [float(loss) for loss in watcher.smooth]}
     vars(learn.recorder)[_SWEEP] = curve
     return _result(list(map(_name, funcs)), _suggestions(watcher, funcs, fewest), curve), watcher
