@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GENERATORS', 'GeneratorState', 'state_of', 'global_generators', 'no_draws']
 
-# %% ../../../nbs/core/state/generators.ipynb #91b41201
+# %% ../../../nbs/core/state/generators.ipynb #7fac2a34
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -6,7 +6,7 @@
 __all__ = ['users_loss', 'inner_loss', 'roots', 'modules', 'parameters', 'buffers', 'weights', 'scripted_tensors', 'namer',
            'label', 'model_device', 'devices']
 
-# %% ../../../nbs/core/state/network.ipynb #077d29ed
+# %% ../../../nbs/core/state/network.ipynb #89992e64
 from collections.abc import Callable
 from typing import Any
 
