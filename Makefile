@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint export check-export test-all test-slow test-versions bench docs outputs
+.PHONY: demo test lint export check-export test-all test-slow test-versions bench scorecard docs outputs
 
 demo: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/python tools/demo.py nbs/quickstart.ipynb
@@ -43,6 +43,11 @@ test-versions: .venv-oldest/.has-pins .venv-newest/.has-pins
 bench: $(VENV)/.has-bench
 	MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 PYTHONPATH=tests \
 		$(BIN)/python benchmarks/run.py $(ONLY)
+
+# False alarms and named faults. `make scorecard ARGS=--help` lists its options.
+ARGS ?= --recover
+scorecard: $(VENV)/.has-bench
+	@PYTHONPATH=benchmarks $(BIN)/python -m scorecard $(ARGS)
 
 # Run every notebook, and save what it shows. The site is built from these outputs.
 outputs: $(VENV)/.has-dev $(VENV)/.has-test
