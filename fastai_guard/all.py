@@ -25,6 +25,7 @@ from ._core.guard import loading as _loading  # noqa: F401
 from ._core.guard import optimizer as _optimizer  # noqa: F401
 from ._core.guard import saving as _saving  # noqa: F401
 from ._core.sweep import lr_find as _lr_find  # noqa: F401
+from ._core.sweep import tune_lr as _tune_lr  # noqa: F401
 
 # %% ../nbs/core/all.ipynb #00cc201d
 _import_checks()
