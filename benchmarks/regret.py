@@ -101,7 +101,9 @@ def print_summary(results: list[Result]) -> None:
     regrets[f"The best constant rate, {constant:.2g}"] = [r.regret(constant) for r in results]
     print_head("Regret: geometric mean (worst task)", "Development", "Held out", "All")
     for finder, values in regrets.items():
-        halves = [[x for x, r in zip(values, results, strict=True) if r.task.half == h] for h in (DEVELOPMENT, HELD_OUT)]
+        halves = [
+            [x for x, r in zip(values, results, strict=True) if r.task.half == h] for h in (DEVELOPMENT, HELD_OUT)
+        ]
         print_row(finder, *(f"{geometric_mean(xs):.2f} ({max(xs):.1f})" if xs else "" for xs in (*halves, values)))
 
 

@@ -1,4 +1,4 @@
-"Print the figures of the Benchmarks page. Run it with `make bench`, or `make bench ONLY=sweeps` for one section."
+"Print the figures of the Benchmarks page. Run it with `make bench`, or `make bench ONLY=fits` for one section."
 
 import gc
 import io
@@ -13,7 +13,6 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from statistics import median, quantiles
 from typing import Any
 
-import peers
 import simdevice
 import torch
 from fastai.callback.core import Callback
@@ -73,19 +72,6 @@ def fits() -> None:
     }
     for (name, build), rounds in zip(MODELS.items(), (16, 12), strict=True):
         compare(f"Two epochs, {name}", rounds, {way: timed(build, work) for way, work in ways.items()}, build is small)
-
-
-def sweeps() -> None:
-    options = {"end_lr": peers.END, "num_it": peers.STEPS, "stop_div": False, "show_plot": False}
-    ways = {
-        "lr_find": lambda learn: learn.lr_find(**options),
-        "safe_lr_find": lambda learn: learn.safe_lr_find(**options),
-        "Lightning's tuner": peers.lightning_tuner,
-        "torch-lr-finder": peers.torch_lr_finder,
-        "bare PyTorch loop": peers.bare_loop,
-    }
-    for (name, build), rounds in zip(MODELS.items(), (15, 5), strict=True):
-        compare(f"Sweep, {name}", rounds, {way: timed(build, work) for way, work in ways.items()}, build is small)
 
 
 def syncs() -> None:
@@ -204,7 +190,7 @@ def checkpoints() -> None:
 
 
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (fits, sweeps, syncs, scaling, checkpoints)}
+    sections = {f.__name__: f for f in (fits, syncs, scaling, checkpoints)}
     simdevice.install()  # must come before the first backward pass
     warnings.simplefilter("ignore")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")

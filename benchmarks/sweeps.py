@@ -1,0 +1,128 @@
+"The time of `safe_lr_find` beside other sweeps, and the time and memory of `tune_lr` beside a stock fit."
+
+import gc
+import io
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from statistics import median, quantiles
+
+import numpy as np
+import peers
+import torch
+from fastai.callback.core import Callback
+from fastai.learner import Learner
+from fastcore.xtras import working_directory
+from models import Build, resnet, small
+
+import fastai_guard  # noqa: F401  (adds safe_lr_find and tune_lr)
+
+Work = Callable[[Learner], object]
+START, END, STEPS = 1e-7, 0.1, 100
+ADAM = peers.OPTIMIZERS["Adam"]
+
+
+def quietly(work: Work, learn: Learner) -> None:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        work(learn)
+
+
+def seconds(build: Build, work: Work) -> float:
+    learn, start = build(), time.perf_counter()
+    quietly(work, learn)
+    return time.perf_counter() - start
+
+
+def compare(title: str, build: Build, rounds: int, ways: dict[str, Work]) -> None:
+    "Run the ways in a rotating order, and print the median of each one's ratios to the first."
+    names, times = list(ways), {name: list[float]() for name in ways}
+    for n in range(rounds):
+        for name in names[n % len(names) :] + names[: n % len(names)]:
+            times[name].append(seconds(build, ways[name]))
+    print(f"\n| {title}, {rounds} rounds | Time | Quartiles |\n| --- | --- | --- |")
+    print(f"| {names[0]} | {median(times[names[0]]) * 1e3:.0f} ms | |")
+    for name in names[1:]:
+        ratios = [mine / base for mine, base in zip(times[name], times[names[0]], strict=True)]
+        low, middle, high = quantiles(ratios, method="inclusive")
+        print(f"| {name} | {middle:.2f} of that | {low:.2f} to {high:.2f} |", flush=True)
+
+
+def torch_loader(learn: Learner) -> torch.utils.data.DataLoader:
+    return torch.utils.data.DataLoader(learn.dls.train_ds, learn.dls.train.bs, shuffle=True, drop_last=True)
+
+
+def in_pytorch(sweep: Callable[[Learner, peers.Batches], object]) -> Work:
+    "The other libraries get PyTorch's loader and loss, as their users would give them."
+
+    def work(learn: Learner) -> None:
+        learn.loss_func = torch.nn.functional.cross_entropy
+        sweep(learn, torch_loader(learn))
+
+    return work
+
+
+def sweeps() -> dict[str, Work]:
+    "Each takes the same hundred steps, and none stops early."
+    fastai = {"end_lr": END, "num_it": STEPS, "stop_div": False, "show_plot": False}
+    lightning = {"min_lr": START, "max_lr": END, "num_training": STEPS, "early_stop_threshold": None}
+    finder = {"end_lr": END, "num_iter": STEPS, "diverge_th": 1e9}
+    rates = np.geomspace(START, END, STEPS).tolist()
+    return {
+        "`lr_find`": lambda learn: learn.lr_find(**fastai),
+        "`safe_lr_find`": lambda learn: learn.safe_lr_find(**fastai),
+        "Lightning's tuner": in_pytorch(partial(peers.lightning_tuner, optimizer=ADAM, **lightning)),
+        "torch-lr-finder": in_pytorch(partial(peers.torch_lr_finder, optimizer=ADAM, **finder)),
+        "A bare loop": in_pytorch(lambda learn, batches: peers.bare_loop(learn.model, learn.loss_func, batches, rates)),
+    }
+
+
+def tunings(budget: int) -> dict[str, Work]:
+    return {
+        f"`fit_one_cycle` of {budget} batches": lambda learn: learn.fit_one_cycle(budget // len(learn.dls.train)),
+        f"`tune_lr(budget={budget})`": lambda learn: learn.tune_lr(budget=budget, show_plot=False),
+    }
+
+
+def tensor_bytes() -> int:
+    storages = [t.untyped_storage() for t in gc.get_objects() if issubclass(type(t), torch.Tensor)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def most_held(learn: Learner, work: Work) -> int:
+    "The most that `work` holds in tensors beyond what was there before it, looking at every fortieth step."
+    before, held = tensor_bytes(), list[int]()
+    look = Callback(after_step=lambda cb: cb.train_iter % 40 == 10 and held.append(tensor_bytes()))
+    with learn.added_cbs(look):
+        quietly(work, learn)
+    return max(held) - before
+
+
+def memory() -> None:
+    "On a trained model, whose snapshot has gradients and the optimizer's state too."
+    learn = small(20, width=50)
+    quietly(lambda learn: learn.fit(1), learn)
+    before = tensor_bytes()
+    with learn.snapshot():
+        snapshot = tensor_bytes() - before
+    fit, tuning = (most_held(learn, work) for work in tunings(400).values())
+    print(f"\n`tune_lr` holds {(tuning - fit) / snapshot:.2f} snapshots of {snapshot / 1e6:.1f} MB more than a fit.")
+
+
+def main(rounds: int) -> None:
+    for work in sweeps().values():  # a first call pays for imports
+        seconds(small, work)
+    compare("Sweep, small network", small, rounds, sweeps())
+    compare("Tuning, small network", small, max(rounds // 2, 2), tunings(400))
+    if rounds > 2:  # two rounds are a quick check that the script runs
+        compare("Sweep, ResNet-18", resnet, 2, {name: work for name, work in sweeps().items() if "lr_find" in name})
+    memory()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as scratch, working_directory(scratch):
+        main(int(sys.argv[1]) if sys.argv[1:] else 15)
