@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['explain', 'CrashWatcher']
 
-# %% ../../../nbs/core/guard/crashes.ipynb #0e3ec81c
+# %% ../../../nbs/core/guard/crashes.ipynb #f9599810
 from collections.abc import Sequence
 from contextlib import suppress
 
 from ..base.findings import Finding, GuardError, GuardWarning
 from ..base.reporter import Reporter
 from ..checks.moments import Crash
+from ..checks.out_of_memory import free_activations, is_out_of_memory
 from ..checks.registry import findings_at
 from ..fit.callback import guards_of, reporter_of
 from ..fit.watcher import Watcher
@@ -22,6 +23,8 @@ def _findings(at: Crash, reporter: Reporter) -> list[Finding]:
 
 
 def _report(findings: list[Finding], error: Exception, reporter: Reporter) -> None:
+    if is_out_of_memory(error):
+        free_activations(error)
     with suppress(GuardWarning):  # a filter must not put a warning in the place of the crash
         reporter.record([finding for finding in findings if finding.severity != "error"])
     if errors := [finding for finding in findings if finding.severity == "error"]:
