@@ -1,14 +1,27 @@
-"Take the console's progress bars and the cells' timings out of the saved notebooks."
+"Take progress bars, timings and this computer's paths out of the saved notebooks."
 
 import re
 from pathlib import Path
 
 from fastcore.nbio import read_nb, write_nb
 
+# Warnings that fastai itself causes on a recent PyTorch or pandas, whatever the page does.
+UNRELATED = ("The given NumPy array is not writable", "`torch.jit.script` is deprecated")
 
-def as_seen(text: str) -> str:
+
+def without_bars(text: str) -> str:
     "`text` without what a carriage return overwrites, and without the bar that a sweep leaves when it stops early."
     return re.sub(r"[^\n]*\r(Epoch .*?\[.*?\](?![^\n]*\r))?", "", text)
+
+
+def without_places(text: str) -> str:
+    "`text` with each warning as its class and message, without the file before it and the line of source after it."
+    warning = r"^\S+:\d+: (\w*Warning: .*\n(?:  (?:note|fix): .*\n)*)(?:  .*\n)?"
+    return re.sub(warning, lambda m: "" if any(known in m[1] for known in UNRELATED) else m[1], text, flags=re.M)
+
+
+def as_seen(text: str) -> str:
+    return without_places(without_bars(text))
 
 
 def tidy(path: Path) -> None:
