@@ -12,6 +12,7 @@ from fastai.optimizer import Adam
 from fastcore.basics import store_attr
 from kit import make
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastai_guard
 from fastai_guard._core.base import upstream
@@ -92,6 +93,25 @@ def test_events_are_sent_in_order_and_nothing_else_is_done():
     source = inspect.getsource(learn._call_one)
     assert upstream.has_stock_dispatch(learn) and source.count("\n") == 3, "Dispatch must do what this now does"
     assert "for cb in self.cbs.sorted('order'): cb(event_name)" in source
+
+
+def test_a_sigmoid_keeps_its_result_unless_it_is_checkpointed():
+    x = torch.zeros(2, requires_grad=True)
+    assert upstream.saved_result(x.sigmoid().grad_fn).tolist() == [0.5, 0.5]
+    if hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        assert upstream.saved_result(checkpoint(torch.sigmoid, x, use_reentrant=False).grad_fn) is None
+
+
+def test_views_share_a_memory_address_and_sparse_tensors_have_none():
+    x = torch.ones(4)
+    assert upstream.memory_address(x[2:]) == upstream.memory_address(x) != upstream.memory_address(x + 1)
+    assert upstream.memory_address(x.to_sparse()) is None
+
+
+def test_a_batch_is_split_into_inputs_and_targets():
+    learn, x, y = make(), torch.ones(2, 64), torch.ones(2)
+    upstream.set_batch(learn, (x, y))
+    assert learn.xb[0] is x and learn.yb[0] is y
 
 
 def test_no_other_module_reads_a_private_attribute():

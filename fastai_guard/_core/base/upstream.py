@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'OPTIMIZER_FLAGS', 'DRAWN_INDICES', 'LOADER_DEVICE',
            'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'hook_tables', 'buffer_table', 'unwrap', 'norms',
-           'flattened', 'copy_all', 'sparse_values', 'has_stock_dispatch', 'drop_batch']
+           'flattened', 'copy_all', 'sparse_values', 'saved_result', 'memory_address', 'has_stock_dispatch',
+           'set_batch', 'drop_batch']
 
 # %% ../../../nbs/core/base/upstream.ipynb #17ee1f52
 from collections.abc import Sequence
@@ -65,6 +66,18 @@ def sparse_values(tensor: Tensor) -> Tensor:
     "The stored values of a sparse tensor, coalesced or not."
     return tensor._values() if tensor.is_sparse else tensor.values()
 
+# %% ../../../nbs/core/base/upstream.ipynb #7a4e78cf
+def saved_result(node: Any) -> Tensor | None:
+    "The result that an autograd `node` keeps for the backward pass. `None` if reading it would run a hook."
+    has_hook = getattr(node._raw_saved_result, "unpack_hook", None) is not None  # as under gradient checkpointing
+    return None if has_hook else node._saved_result
+
+
+def memory_address(tensor: Tensor) -> int | None:
+    "Where the memory of `tensor` and all its views begins, if it has any."
+    has_memory = tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return (tensor.untyped_storage().data_ptr() or None) if has_memory else None
+
 # %% ../../../nbs/core/base/upstream.ipynb #5763d956
 OPTIMIZER_FLAGS = tuple(Optimizer._keep_on_clear)  # kept in a parameter's state, but not part of its history
 DRAWN_INDICES = "_DataLoader__idxs"  # a loader's order for the present epoch: replaced, never edited
@@ -77,6 +90,11 @@ BATCH_ATTRIBUTES = ("dl", "xb", "yb", "pred", "loss", "loss_grad")
 def has_stock_dispatch(learn: Learner) -> bool:
     "Whether `learn` sends events to its callbacks in fastai's own way."
     return getattr(learn._call_one, "__module__", None) == Learner.__module__
+
+
+def set_batch(learn: Learner, batch: Any) -> None:
+    "Put `batch` on the model's device, and into `learn.xb` and `learn.yb`."
+    learn._split(learn._set_device(batch))
 
 
 def drop_batch(learn: Learner) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/core/diagnosis/diagnose.ipynb #1c253a0e
+# %% ../../../nbs/core/diagnosis/diagnose.ipynb #973d3508
 from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
@@ -34,6 +34,8 @@ from ..fit.watcher import Watcher
 from ..guard.callback import GuardCB
 from ..guard.crashes import CrashWatcher
 from ..guard.labels import LabelWatcher
+from ..guard.loss import LossWatcher
+from ..guard.metrics import MetricWatcher, TrackerWatcher
 from ..guard.screening import ScreenWatcher
 from ..guard.setup import EpochWatcher, FirstStepWatcher, SetupWatcher, gradients_may_move
 from ..items.positions import batch_size, length
@@ -99,12 +101,17 @@ def _trial(learn: Learner, collector: Collector, thawed: bool = False) -> bool:
     labels = LabelWatcher(fit)
     screen = ScreenWatcher(fit, labels)
     setup, first_step = SetupWatcher(fit), FirstStepWatcher(fit)
-    watchers = [labels, screen, setup, first_step, EpochWatcher(fit), CrashWatcher(fit), _OneBatch(fit, screen)]
+    loss, trackers = LossWatcher(fit), TrackerWatcher(fit)
+    watchers = [labels, screen, loss, setup, first_step, EpochWatcher(fit), CrashWatcher(fit), _OneBatch(fit, screen)]
     unwanted = [cb for cb in learn.cbs if isinstance(cb, ProgressCallback | OwnCallback)]
     with collector.collecting():  # with a stand-in, so that the user's guard records nothing
         mock_fit(fit, [*watchers, _LastBatchWatcher(fit)], 1, GuardCB(ignore=collector.ignore), unwanted)
     if not setup.has_loss:
         collector.check(WithoutBatch(learn))
+    else:
+        for foresee in (MetricWatcher(fit, loss).try_early, trackers.check_names, trackers.try_early):
+            with collector.collecting():
+                foresee()
     if not thawed and "all-frozen" in collector.first:
         return _thaw(learn) and _trial(learn, collector, thawed=True)
     if not first_step.is_done and learn.opt is not None and not gradients_may_move(learn):
@@ -130,7 +137,7 @@ def _group_rows(learn: Learner) -> list[tuple[object, ...]]:
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #ba9d17f7
 def _scope(had_gradients: bool, ignored: Iterable[str]) -> list[str]:
     "What was and was not checked."
-    checked = "Checked: the set-up, and one batch forward and backward."
+    checked = "Checked: the set-up, one batch forward and backward, and the metrics and trackers."
     if not had_gradients:
         checked = "Checked: the set-up. The trial batch did not get as far as good gradients, so more may be wrong."
     rest = "Not checked: the other items (learn.check_data() reads them all), and what shows only after many steps."

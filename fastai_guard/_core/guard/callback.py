@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GuardCB']
 
-# %% ../../../nbs/core/guard/callback.ipynb #95611f57
+# %% ../../../nbs/core/guard/callback.ipynb #92ca12c8
 from collections.abc import Iterable
 from typing import Literal
 
@@ -19,7 +19,10 @@ from .bad_batches import BadBatchWatcher
 from .bypass import BypassWatcher
 from .divergence import DivergenceWatcher
 from .labels import LabelWatcher
+from .learning import LearningWatcher
+from .loss import LossWatcher, OneClassWatcher
 from .loss_scale import LossScaleWatcher
+from .metrics import MetricWatcher, TrackerWatcher
 from .rollback import RollbackWatcher
 from .screening import ScreenWatcher
 from .setup import setup_watchers
@@ -38,11 +41,14 @@ def _guard_watchers(fit: Fit) -> list[Watcher]:
     rollback = RollbackWatcher(fit, trend)
     divergence = DivergenceWatcher(fit, skips, rollback)
     bad_batches = BadBatchWatcher(fit, divergence)
+    loss = LossWatcher(fit)
+    learning = LearningWatcher(fit, screen, loss)
     return [
         *(labels, screen, skips, BypassWatcher(fit, screen)),
         *(divergence, ValidationWatcher(fit, screen, divergence), bad_batches),
         *(trend, LossScaleWatcher(fit, trend), rollback),
         *setup_watchers(fit),
+        *(loss, OneClassWatcher(fit, loss), learning, MetricWatcher(fit, loss), TrackerWatcher(fit)),
         *(StartEpochWatcher(fit), SummaryWatcher(fit, bad_batches)),
     ]
 
