@@ -33,6 +33,7 @@ def broadcast_on_cpu(self, values, rank):
 def together(learn, call, sync_bn=False):
     "What comes of `call(learn)` under `distrib_ctx`."
     torch.manual_seed(RANK)  # each rank has its own dropout
+    learn.logger = print
     model, loaders = learn.model, list(learn.dls.loaders)
     with warnings.catch_warnings(record=True) as shown, contextlib.redirect_stdout(io.StringIO()) as printed:
         warnings.simplefilter("always")

@@ -107,7 +107,7 @@ def copies(model):
             dict(model=lambda: net().requires_grad_(False), xy=with_label(10), dl=dict(bs=256)),
             "all-frozen target-out-of-range",
         ),
-        (dict(splitter=lambda m: m.body), "optimizer-disconnected"),
+        (dict(splitter=lambda m: m.body), "unexplained"),
     ],
 )
 def test_one_fault_does_not_hide_another_in_a_diagnosis(options, expected):

@@ -96,11 +96,12 @@ def test_a_skipped_batch_is_as_if_it_had_not_come(step, company, opt_func):
 def test_the_trackers_and_the_last_line(capsys):
     company = [TerminateOnNaNCallback(), SaveModelCallback(), MixUp(), GradientAccumulation(96)]
     learn = make(xy=with_cell(math.nan), loss_func=CrossEntropyLossFlat(), cbs=company)
+    learn.logger = print
     learn.add_cb(ProgressCallback()).fit(4)
     assert all(math.isfinite(row[0]) for row in learn.recorder.values) and len(learn.recorder.values) == 4
     assert {tuple(f.evidence["items"]) for f in learn.guard.findings} == {(173,)}
     assert any("accumulated" in f.message for f in learn.guard.findings)
-    assert "skipped 4 batches" in capsys.readouterr().out.splitlines()[-1]
+    assert "skipped 4 batches out of 32" in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_a_tables_column_is_named():

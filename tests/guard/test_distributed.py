@@ -48,7 +48,10 @@ def test_all_ranks_skip_a_bad_batch(seen):
     assert [evidence["items"] for _, evidence in first["findings"]] == [[173]] * 3 and len(
         first["state"]["losses"]
     ) == 9
-    assert first["said"] == ["nonfinite-input", "GuardCB skipped 3 batches with NaN or inf; see its findings."]
+    assert first["said"] == [
+        "nonfinite-input",
+        "GuardCB found nonfinite-input, and skipped 3 batches out of 12. Its report has more.",
+    ]
 
 
 def test_rank_0_tells_of_another_ranks_validation_row(seen):

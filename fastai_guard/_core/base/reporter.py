@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['MOST_FINDINGS', 'Reporter', 'say']
 
-# %% ../../../nbs/core/base/reporter.ipynb #be8c326c
+# %% ../../../nbs/core/base/reporter.ipynb #d0ef8c77
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import product
 
 from fastai.torch_core import rank_distrib
 
@@ -39,6 +40,7 @@ class Reporter:
     def __init__(self, guards: Sequence[Guard] = ()) -> None:
         self.guards = list(guards)
         self.first: dict[str, Finding] = {}  # the first finding of each code
+        self.remedies: list[Callable[[Finding], None]] = []  # each may raise, to deal with a finding in its own way
         self.repair = guards[-1].repair if guards else True
         self.ignore = guards[-1].ignore if guards else frozenset()
 
@@ -79,6 +81,8 @@ class Reporter:
         findings = [self.settle(fault) for fault in faults if self.wants(code_of(fault))]
         if ranks and ranks.size > 1:
             findings = list({str(f): f for found in ranks.gather(findings) for f in found}.values())
+        for finding, remedy in product(findings, self.remedies):
+            remedy(finding)
         self.record([f for f in findings if f.severity != "error"])
         if errors := [f for f in findings if f.severity == "error"]:
             raise self.error(*errors)

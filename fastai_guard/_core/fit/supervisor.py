@@ -76,6 +76,7 @@ class Fit:
         wrap_again(type(self.learn))
         with self.exits:
             self.exits.callback(setattr, self, "routes", self.routes)
+            self.exits.callback(self.reporter.remedies.clear)
             self.routes = Routes(self.step, watchers)
             for watcher in reversed(watchers):
                 watcher.start()
@@ -162,3 +163,16 @@ def _one_batch(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwarg
     for watcher in reversed(fit.routes.wrapping):
         proceed = partial(watcher.around_batch, proceed)
     return proceed(*args)
+
+# %% ../../../nbs/core/fit/supervisor.ipynb #5d00b238
+def _wrap_loop(method: str, hook: Callable[[Watcher, Callable[[], None]], None]) -> None:
+    @around(method, again=True)
+    def loop(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+        proceed, fit = partial(stock, learn, *args, **kwargs), _supervising(learn)
+        for watcher in reversed(answering(fit.routes.watchers, hook) if fit else []):
+            proceed = partial(getattr(watcher, hook.__name__), proceed)
+        return proceed()
+
+
+_wrap_loop("all_batches", Watcher.around_batches)
+_wrap_loop("_do_fit", Watcher.around_epochs)

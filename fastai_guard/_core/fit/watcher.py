@@ -42,6 +42,24 @@ class Watcher:
         "Run batch number `n`, as it came from the loader."
         proceed(n, batch)
 
+    def around_batches(self, proceed: Callable[[], None]) -> None:
+        "Run all the batches of `learn.dl`."
+        proceed()
+
+    def around_epochs(self, proceed: Callable[[], None]) -> None:
+        "Run all the epochs."
+        proceed()
+
+    def went_back(self) -> None:
+        "The fit has returned to the start of `learn.epoch`, and will run it again."
+
+    def actions(self) -> dict[str, Any]:
+        "What this watcher has changed about the fit, as plain data for a checkpoint."
+        return {}
+
+    def take_actions(self, actions: dict[str, Any]) -> None:
+        "Go on with the `actions` from a checkpoint."
+
     def muted(self, event: str) -> Sequence[Callback]:
         "The callbacks that must not get `event` now."
         return ()
