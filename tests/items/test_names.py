@@ -115,5 +115,5 @@ def test_files_in_several_datasets():
 def test_the_line_that_drops_files_drops_only_those():
     scope = {"files": [Path(f"it's {n}.png") for n in range(4)]}
     items = named(Datasets(scope["files"]), [1, 2], "training")
-    exec(drop_advice(items, []).partition(": ")[2], scope)
+    exec(drop_advice(items, [], "").partition(": ")[2], scope)
     assert scope["files"] == [Path("it's 0.png"), Path("it's 3.png")]

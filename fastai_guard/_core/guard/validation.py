@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['ValidationWatcher']
 
-# %% ../../../nbs/core/guard/validation.ipynb #b7deb7e8
+# %% ../../../nbs/core/guard/validation.ipynb #92425962
 import math
 
+from fastai.learner import Learner
 from fastcore.basics import groupby
 
-from ..base.findings import Finding, fact_of, listed, noted
+from ..base.findings import Finding, fact_of, noted
+from ..checks.bad_values import combined
 from ..checks.moments import BadBatch
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.supervisor import Fit
@@ -19,16 +21,11 @@ from .blame import is_in_rows
 from .divergence import DivergenceWatcher
 from .screening import ScreenWatcher, culprit_on_any_rank
 
-# %% ../../../nbs/core/guard/validation.ipynb #8b4a53ce
-def _summed_up(same: list[Finding], batches: int) -> Finding:
+# %% ../../../nbs/core/guard/validation.ipynb #49eb6552
+def _summed_up(learn: Learner, same: list[Finding], batches: int) -> Finding:
     "One finding for all the bad batches of one code."
-    evidence = same[0].evidence
-    notes = [f"{len(same)} of {batches} validation batches are like this, so valid_loss is not finite"]
-    if items := sorted({item for finding in same for item in finding.evidence.get("items", ())}):
-        evidence = evidence | {"items": items}
-        if len(same) > 1:
-            notes.append(f"all such items: {listed(items, 10)}")
-    return noted(same[0], *notes, evidence=evidence)
+    note = f"{len(same)} of {batches} validation batches are like this, so valid_loss is not finite"
+    return noted(combined(learn, same), note)
 
 # %% ../../../nbs/core/guard/validation.ipynb #cb9c9d03
 class ValidationWatcher(Watcher):
@@ -60,4 +57,4 @@ class ValidationWatcher(Watcher):
             return
         if len(bad) == batches and not all(map(is_in_rows, bad)) and bad[0].code != "nonfinite-state":
             self.divergence.diverge("the loss is not finite on any validation batch", fact_of(bad[0]))
-        self.reporter.report(_summed_up(same, batches) for same in groupby(bad, "code").values())
+        self.reporter.report(_summed_up(self.learn, same, batches) for same in groupby(bad, "code").values())

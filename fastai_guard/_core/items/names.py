@@ -6,7 +6,7 @@
 __all__ = ['Loader', 'Name', 'MOST_NAMES_IN_FIX', 'dataset_of', 'path_in', 'source_of', 'origin', 'Items', 'named', 'items_in',
            'drop_advice']
 
-# %% ../../../nbs/core/items/names.ipynb #5f69af8b
+# %% ../../../nbs/core/items/names.ipynb #f7cdfd2e
 import os
 import re
 from bisect import bisect_right
@@ -21,7 +21,7 @@ from fastcore.foundation import L
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ..base.findings import Finding, listed
-from ..state.graph import fields
+from ..state.objects import fields
 
 # %% ../../../nbs/core/items/names.ipynb #073a5bdd
 Loader = Any
@@ -123,6 +123,7 @@ def items_in(findings: Sequence[Finding]) -> Items | None:
 
 # %% ../../../nbs/core/items/names.ipynb #025cc75c
 MOST_NAMES_IN_FIX = 10
+_RESET_INDEX = "df = df.reset_index(drop=True)"
 
 
 def _labels_repeat(items: Items, loaders: Iterable[Loader]) -> bool:
@@ -131,18 +132,26 @@ def _labels_repeat(items: Items, loaders: Iterable[Loader]) -> bool:
     return sum(frame.index.isin(items.names).sum() for frame in frames) > len(set(items.names))
 
 
-def drop_advice(items: Items, loaders: Iterable[Loader], report: str = "learn.guard.report") -> str:
-    "How to remove `items` from the data. `loaders` are all that were built from it, and `report` lists the items."
+def _drop_line(named_by: str, names: str) -> str:
+    if named_by == "index":
+        return f"df = df.drop({names})"
+    if named_by == "file":
+        return f"files = [f for f in files if str(f) not in {names}]"
+    return f"items = [item for n, item in enumerate(items) if n not in {names}]"
+
+# %% ../../../nbs/core/items/names.ipynb #e538ec0d
+def drop_advice(
+    items: Items,
+    loaders: Iterable[Loader],  # All that were built from the same data
+    query: str,  # Picks this kind of fault from `Report.bad_items`
+) -> str:
+    "How to remove `items` from the data, ending in a line that can be pasted."
     if items.named_by == "index" and items.split != "test" and _labels_repeat(items, loaders):
-        return (
-            "Other rows have the same index, so run df = df.reset_index(drop=True) and check again before you drop any."
-        )
-    names = repr(items.names)
+        return "Other rows have the same index, so reset it and check again before you drop any: " + _RESET_INDEX
+    line = _drop_line(items.named_by, repr(items.names))
     if len(items.names) > MOST_NAMES_IN_FIX:
-        names = f"""{report}.bad_items.query("split == '{items.split}'")["item"].tolist()"""
-    if items.named_by == "index":
-        return f"Drop the rows, and build the loaders again: df = df.drop({names})"
-    if items.named_by == "file":
-        return f"Drop the files, and build the loaders again: files = [f for f in files if str(f) not in {names}]"
-    keep = f"items = [item for n, item in enumerate(items) if n not in {names}]"
-    return f"Drop them from the {items.split} set, and build its loader again: {keep}"
+        table = f"learn.check_data({'dl' if items.split == 'test' else ''}).bad_items"
+        chosen = f"""{table}.query("split == '{items.split}' and {query}")["item"]"""
+        line = f"bad = set({chosen}); {_drop_line(items.named_by, 'bad')}"
+    source = f" from the {items.split} set" if items.named_by == "position" else ""
+    return f"Drop {'it' if len(items.names) == 1 else 'them'}{source}, and build the loaders again: {line}"

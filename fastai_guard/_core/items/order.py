@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['ROWS_COMPARED', 'SamplerLog', 'noting_order', 'batch_positions', 'may_reorder', 'rows_follow_order']
 
-# %% ../../../nbs/core/items/order.ipynb #4d4f41a7
+# %% ../../../nbs/core/items/order.ipynb #e18af945
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -41,9 +42,16 @@ def _fastai_batch(loader: DataLoader, n: int) -> Sequence[Any]:
     bs = loader.bs or 1
     return order[n * bs : (n + 1) * bs] if hasattr(order, "__getitem__") else []
 
-# %% ../../../nbs/core/items/order.ipynb #e1fd8f8a
+# %% ../../../nbs/core/items/order.ipynb #679341d2
+def _noted_in(batches: list[Sequence[Any]], batch: Sequence[Any]) -> Sequence[Any]:
+    batches.append(list(batch))
+    return batch
+
+
 class SamplerLog:
     "A batch sampler that remembers what `sampler` gave in the latest epoch."
+
+    is_in_use = False
 
     def __init__(self, loader: torch.utils.data.DataLoader) -> None:
         self.sampler: Any = loader.batch_sampler
@@ -55,11 +63,7 @@ class SamplerLog:
     def __iter__(self) -> Iterator[Sequence[Any]]:
         self.step_aside()
         self.batches = []
-        return map(self._note, self.sampler)
-
-    def _note(self, batch: Sequence[Any]) -> Sequence[Any]:
-        self.batches.append(list(batch))
-        return batch
+        return map(partial(_noted_in, self.batches), self.sampler)
 
     def step_aside(self) -> None:
         "Give the loader its own sampler back."
@@ -77,12 +81,14 @@ def noting_order(loader: Loader) -> Iterator[None]:
         yield
         return
     log = _logs.setdefault(loader, SamplerLog(loader))
-    vars(loader)["batch_sampler"], log.batches = log, []
+    was_in_use, earlier = log.is_in_use, log.batches if log.is_in_use else []  # a callback may loop over it too
+    vars(loader)["batch_sampler"], log.batches, log.is_in_use = log, [], True
     try:
         yield
+        log.batches = earlier  # after a crash the order stays, to explain it
     finally:
         log.step_aside()
-        log.batches = []
+        log.is_in_use = was_in_use
 
 # %% ../../../nbs/core/items/order.ipynb #f43f3827
 def _pytorch_batch(loader: torch.utils.data.DataLoader, n: int) -> Sequence[Any]:
