@@ -18,9 +18,11 @@ from ._core.state.snapshot import Snapshot
 _all_ = ["GuardCB", "CheckpointCB", "Snapshot", "Finding", "Report", "GuardError", "GuardWarning"]
 
 # %% ../nbs/core/all.ipynb #54cb9905
+from ._core.diagnosis import check_data as _check_data  # noqa: F401
 from ._core.diagnosis import diagnose as _diagnose  # noqa: F401
 from ._core.diagnosis import snapshot as _snapshot  # noqa: F401
 from ._core.guard import fitting as _fitting  # noqa: F401
+from ._core.guard import get_preds as _get_preds  # noqa: F401
 from ._core.guard import loading as _loading  # noqa: F401
 from ._core.guard import optimizer as _optimizer  # noqa: F401
 from ._core.guard import predicting as _predicting  # noqa: F401

@@ -51,14 +51,14 @@ def _headline(findings: Sequence[Finding]) -> str:
 
 def _as_text(findings: Sequence[Finding], groups: Sequence[Sequence[str]], scope: Sequence[str]) -> str:
     table = [_text_table([_COLUMNS, *groups])] if groups else []
-    return "\n\n".join([_headline(findings), *(f"{f.severity}: {f}" for f in findings), *table, *scope])
+    return "\n\n".join([_headline(findings), *(f"{f.severity}: {f}" for f in findings), *scope, *table])
 
 
 def _as_html(findings: Sequence[Finding], groups: Sequence[Sequence[str]], scope: Sequence[str]) -> str:
     rows = "".join(_html_row(row, "td") for row in groups)
     table = f"<table><thead>{_html_row(_COLUMNS, 'th')}</thead><tbody>{rows}</tbody></table>" if rows else ""
     sentences = "".join(f"<p>{escape(sentence)}</p>" for sentence in scope)
-    return f"<div><p><b>{_headline(findings)}</b></p>{''.join(map(_html_finding, findings))}{table}{sentences}</div>"
+    return f"<div><p><b>{_headline(findings)}</b></p>{''.join(map(_html_finding, findings))}{sentences}{table}</div>"
 
 # %% ../../../nbs/core/base/report.ipynb #1f619ba7
 _ITEM_COLUMNS = ["split", "position", "item", "code", "problem"]

@@ -18,6 +18,7 @@ from ..fit.watcher import Watcher
 from .bad_batches import BadBatchWatcher
 from .bypass import BypassWatcher
 from .divergence import DivergenceWatcher
+from .items import LabelOrderWatcher, ScaleWatcher
 from .labels import LabelWatcher
 from .learning import LearningWatcher
 from .loss import LossWatcher, OneClassWatcher
@@ -49,6 +50,7 @@ def _guard_watchers(fit: Fit) -> list[Watcher]:
         *(trend, LossScaleWatcher(fit, trend), rollback),
         *setup_watchers(fit),
         *(loss, OneClassWatcher(fit, loss), learning, MetricWatcher(fit, loss), TrackerWatcher(fit)),
+        *(ScaleWatcher(fit), LabelOrderWatcher(fit)),
         *(StartEpochWatcher(fit), SummaryWatcher(fit, bad_batches)),
     ]
 
