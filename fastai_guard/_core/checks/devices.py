@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['model_parts', 'optimizer_device', 'pulled_to_cpu']
 
-# %% ../../../nbs/core/checks/devices.ipynb #7de049b1
+# %% ../../../nbs/core/checks/devices.ipynb #3c088612
 from collections.abc import Iterator
 
 import torch
@@ -15,7 +15,7 @@ from torch import nn
 from ..base.findings import Fault, Finding, Repair, counted, listed
 from ..base.tensors import has_values
 from ..base.upstream import buffer_table
-from .moments import FitStart, Inspection, Loaded
+from .moments import FitStart, Inspection, Loaded, Moment
 from .registry import check
 from ..state import network
 from ..state.optimizers import Move, held, misplaced_state, stray_gradients
@@ -23,6 +23,10 @@ from ..state.optimizers import Move, held, misplaced_state, stray_gradients
 # %% ../../../nbs/core/checks/devices.ipynb #4204954c
 def _route(sources: list[torch.device], targets: list[torch.device]) -> tuple[str, str]:
     return listed(sorted(set(map(str, sources)))), listed(sorted(set(map(str, targets))))
+
+# %% ../../../nbs/core/checks/devices.ipynb #b1816fa7
+def _is_too_soon(at: Moment) -> bool:
+    return not isinstance(at, FitStart) and network.will_move(at.learn)
 
 # %% ../../../nbs/core/checks/devices.ipynb #1a3f707c
 def _only_device(module: nn.Module, recurse: bool) -> torch.device | None:
@@ -42,6 +46,8 @@ def _stray_buffers(learn: Learner, home: torch.device | None) -> Iterator[Move]:
 @check("device-mismatch")
 def model_parts(at: FitStart | Loaded) -> Iterator[Fault]:
     "Buffers, and parameters of the loss, that are not with the model's parameters."
+    if _is_too_soon(at):
+        return
     learn = at.learn
     home, loss = _only_device(learn.model, recurse=True), network.roots(learn).get("loss_func", nn.Module())
     moves = list(_stray_buffers(learn, home))
@@ -50,7 +56,7 @@ def model_parts(at: FitStart | Loaded) -> Iterator[Fault]:
         return
     names = [move.name for move in moves] + list(loss_params)
     sources = [move.table[move.key].device for move in moves] + [p.device for p in loss_params.values()]
-    source, target = _route(sources, [move.device for move in moves] + [home] * len(loss_params))  # type: ignore[list-item]
+    source, target = _route(sources, [home] if home else [move.device for move in moves])
 
     def apply() -> None:
         for move in moves:
@@ -72,11 +78,13 @@ def model_parts(at: FitStart | Loaded) -> Iterator[Fault]:
 @check("optimizer-state-device", after=model_parts)
 def optimizer_device(at: FitStart | Loaded | Inspection) -> Iterator[Fault]:
     "State, slow weights or pending gradients that are not where the optimizer needs them."
+    if _is_too_soon(at):
+        return
     learn = at.learn
     moves, strays = misplaced_state(learn.opt), stray_gradients(held(learn.opt))
     if not moves and not strays:
         return
-    keys = list(dict.fromkeys([move.name for move in moves] + ["grad"] * len(strays)))
+    keys = list(dict.fromkeys([*(move.name for move in moves), *("grad" for _ in strays)]))
     sources = [move.table[move.key].device for move in moves] + [grad.device for _, grad in strays]
     source, target = _route(sources, [move.device for move in moves] + [p.device for p, _ in strays])
 

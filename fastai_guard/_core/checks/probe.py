@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['harmless', 'forward', 'ModuleCall', 'trace', 'innermost']
 
-# %% ../../../nbs/core/checks/probe.ipynb #ab0826d0
+# %% ../../../nbs/core/checks/probe.ipynb #1eb61f45
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +18,7 @@ from torch import nn
 
 from ..base.tensors import map_tensors
 from ..base.upstream import unwrap
+from .kernels import KernelShield
 from ..state import network
 from ..state.generators import no_draws
 from ..state.marks import ModelMark
@@ -33,6 +34,8 @@ def harmless(learn: Learner) -> Iterator[None]:
         stack.enter_context(no_draws(network.devices(learn)))
         if "torch._dynamo" in sys.modules:  # nothing is compiled otherwise, and the import takes seconds
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if network.model_device(learn).type != "cpu":
+            stack.enter_context(KernelShield(may_wait=True))
         for cb in learn.cbs:
             if isinstance(autocast := vars(cb).get("autocast"), torch.autocast):
                 stack.enter_context(autocast)

@@ -87,6 +87,11 @@ class Step:
     def leave_batch(self) -> None:
         self.stage = "between"
 
+    @before_callbacks("after_train")
+    def end_training(self) -> None:
+        if self.mark:
+            self.mark.clear()  # it holds the activations that the last batch replaced
+
     def undo_forward(self) -> None:
         "Put back what the forward pass of the present training batch has changed."
         if self.mark:

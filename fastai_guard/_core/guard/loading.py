@@ -5,46 +5,95 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/core/guard/loading.ipynb #80e229df
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+# %% ../../../nbs/core/guard/loading.ipynb #709e8bd8
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from fastai.learner import Learner
+from fastai.learner import Learner, replacing_yield
+from fastai.torch_core import get_model
 from fastcore.basics import noop
+from torch import nn
 
+from ..base.findings import GuardError, noted
+from ..base.origins import is_fastais
+from ..base.signals import to_the_end
 from ..checks import loaded, wiring
 from ..checks.moments import Loaded, WithoutBatch
 from ..checks.registry import faults
+from ..checks.saved_models import LoadFailed, WeightsLoaded, misfits
 from ..fit.callback import guards_of, reporter_of
+from ..fit.files import note_loaded
 from ..fit.supervisor import running
 from ..fit.wrapping import around
+from .saving import NOTE, explain_failure, intercepted, state_metadata
+from ..state import capture, network
+from ..state.capture import Capture
 from ..state.graph import datasets, walk
 from ..state.optimizers import misplaced_state, notes
-from ..state.snapshot import remember_all
+from ..state.records import remember_all
+from ..state.scan import Scope
+
+# %% ../../../nbs/core/guard/loading.ipynb #9c68ea38
+class _WeightsListener:
+    "Stands before the `load_state_dict` of `module`, for which `code` is the code."
+
+    note: str | None = None  # on the preparation of the data, if the file has one
+
+    def __init__(self, learn: Learner, file: object, module: nn.Module, code: str) -> None:
+        self.learn, self.file, self.module, self.code = learn, file, module, code
+
+    def __call__(self, load: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+        learn, self.note = self.learn, state_metadata(state).get(NOTE)
+        found = misfits(state, self.module) if isinstance(state, Mapping) else None
+        if not (found and (found.shapes or found.missing or found.unexpected)):
+            return load(state, *args, **kwargs)
+        before = _way_back(learn, self.module)
+        try:
+            return load(state, *args, **kwargs)
+        except Exception as error:
+            if before:
+                to_the_end(partial(capture.restore, before))
+                explain_failure(LoadFailed(learn, self.file, found, self.code), error, reporter_of(learn))
+            raise
+
+
+def _way_back(learn: Learner, module: nn.Module) -> Capture | None:
+    try:
+        return Capture(learn, Scope([module, *network.scripted_tensors(learn)], datasets(learn)), gradients=False)
+    except GuardError as error:
+        outcome = "if the load fails, the model will have some of the file's weights"
+        reporter_of(learn).report([noted(error.findings[0], outcome, severity="warning")])
+        return None
 
 # %% ../../../nbs/core/guard/loading.ipynb #cba59df0
 @contextmanager
-def _failure_noted(learn: Learner) -> Iterator[None]:
-    opt, load = learn.opt, learn.opt.load_state_dict
-
-    def load_state_dict(state: Any) -> None:
-        undo = remember_all(walk([opt], datasets(learn), [notes(opt)]))
-        try:
-            load(state)
-            notes(opt).pop("failed_load", None)
-        except Exception as error:
-            notes(opt)["failed_load"] = f"{type(error).__name__}: {error}".rstrip(": ")
-            if not guards_of(learn):
-                raise
-            undo()
-
-    vars(opt)["load_state_dict"] = load_state_dict
-    try:
+def _weights_watched(learn: Learner, file: object, module: nn.Module, code: str) -> Iterator[None]:
+    "A block that loads `file` into `module`. Afterwards, what is wrong with that file is reported."
+    listener, reporter = _WeightsListener(learn, file, module, code), reporter_of(learn)
+    is_on = reporter.guards and reporter.wants("load-mismatch")
+    with intercepted(module, "load_state_dict", listener) if is_on else nullcontext():
         yield
-    finally:
-        del vars(opt)["load_state_dict"]
+    reporter.report(note_loaded(learn, file))
+    if listener.note:
+        reporter.report(faults(WeightsLoaded(learn, file, json.loads(listener.note)), reporter))
+
+# %% ../../../nbs/core/guard/loading.ipynb #c1275c0c
+def _load_optimizer(learn: Learner, load: Callable[[Any], object], state: Any) -> None:
+    opt = learn.opt
+    undo = remember_all(walk([opt], datasets(learn), [notes(opt)]))
+    try:
+        load(state)
+        notes(opt).pop("failed_load", None)
+    except Exception as error:
+        notes(opt)["failed_load"] = f"{type(error).__name__}: {error}".rstrip(": ")
+        if not guards_of(learn):
+            raise
+        undo()
 
 # %% ../../../nbs/core/guard/loading.ipynb #4209b466
 def _check_loaded(learn: Learner) -> None:
@@ -56,31 +105,53 @@ def _check_loaded(learn: Learner) -> None:
             move.apply()  # PyTorch's own load leaves counters wherever the file was mapped to, which is no fault
     reporter.report(faults(Loaded(learn), reporter))
 
-# %% ../../../nbs/core/guard/loading.ipynb #3f25c048
-def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-    fit = running.get(id(learn))
-    if fit and str(kwargs.get("file", args and args[0])) in fit.unwritten:
-        return learn
-    if learn.opt is None and guards_of(learn) and any(wiring.all_frozen(WithoutBatch(learn))):
-        learn.opt = SimpleNamespace(load_state_dict=noop)
-        with ExitStack() as stack:
-            stack.callback(setattr, learn, "opt", None)
-            return stock(learn, *args, **kwargs)
-    if learn.opt is None:
-        learn.create_opt()
-    if "load_state_dict" in vars(learn.opt):  # a subclass's load is calling its parent's
-        return stock(learn, *args, **kwargs)
-    loaded.note_weights(learn.opt)
-    with _failure_noted(learn):
-        result = stock(learn, *args, **kwargs)
-    if guards_of(learn):
+# %% ../../../nbs/core/guard/loading.ipynb #faf94713
+@contextmanager
+def _optimizer_watched(learn: Learner) -> Iterator[None]:
+    is_guarded, is_temporary = bool(guards_of(learn)), learn.opt is None
+    if is_temporary and is_guarded and any(wiring.all_frozen(WithoutBatch(learn))):
+        with contextmanager(replacing_yield)(learn, "opt", SimpleNamespace(load_state_dict=noop)):
+            yield
+        return
+    with ExitStack() as on_failure:
+        if is_temporary:
+            learn.create_opt()
+            if is_guarded:
+                on_failure.callback(setattr, learn, "opt", None)
+        loaded.note_weights(learn.opt)
+        with intercepted(learn.opt, "load_state_dict", partial(_load_optimizer, learn)):
+            yield
+        on_failure.pop_all()
+    if is_guarded:
         _check_loaded(learn)
-    return result
+
+# %% ../../../nbs/core/guard/loading.ipynb #fe0882ae
+def _path(learn: Learner, file: object) -> object:
+    return learn.path / learn.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
+
+
+def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    fit, file = running.get(id(learn)), args[0] if args else kwargs.get("file")
+    if fit and str(file) in fit.unwritten:
+        return learn
+    if learn.opt is not None and "load_state_dict" in vars(learn.opt):  # a subclass's load is calling its parent's
+        return stock(learn, *args, **kwargs)
+    with _weights_watched(learn, _path(learn, file), get_model(learn.model), "learn.model"), _optimizer_watched(learn):
+        return stock(learn, *args, **kwargs)
+
+
+def _load_encoder(stock: Callable[..., Any], learn: Learner, /, file: object, *args: Any, **kwargs: Any) -> Any:
+    encoder = get_model(learn.model)[0]
+    code = "learn.model[0].module" if hasattr(encoder, "module") else "learn.model[0]"
+    with _weights_watched(learn, _path(learn, file), getattr(encoder, "module", encoder), code):
+        return stock(learn, file, *args, **kwargs)
 
 # %% ../../../nbs/core/guard/loading.ipynb #1ca1eff2
 def _wrap_loads(cls: Any) -> None:
     if "load" in vars(cls):
         around("load", cls)(_load)
+    if "load_encoder" in vars(cls) and is_fastais(cls):
+        around("load_encoder", cls)(_load_encoder)
     for subclass in cls.__subclasses__():
         _wrap_loads(subclass)
 

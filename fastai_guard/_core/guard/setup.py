@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SetupWatcher', 'gradients_may_move', 'FirstStepWatcher', 'EpochWatcher', 'setup_watchers']
 
-# %% ../../../nbs/core/guard/setup.ipynb #7db503fb
+# %% ../../../nbs/core/guard/setup.ipynb #c55d35be
 from fastai.learner import Learner
 
 from ..base.findings import code_of
@@ -29,7 +29,7 @@ from ..fit.watcher import Watcher
 from .crashes import CrashWatcher
 from ..state import network
 from ..state.callbacks import users_listen
-from ..state.optimizers import held
+from ..state.optimizers import held, note_host_state
 
 # %% ../../../nbs/core/guard/setup.ipynb #469ae664
 class SetupWatcher(Watcher):
@@ -114,6 +114,8 @@ class EpochWatcher(Watcher):
 
     def finish(self) -> None:
         loaded.note_weights(self.learn.opt)
+        if self.fit.step.taken:
+            note_host_state(self.learn.opt)
 
 # %% ../../../nbs/core/guard/setup.ipynb #683499cd
 def setup_watchers(fit: Fit) -> list[Watcher]:

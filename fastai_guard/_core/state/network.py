@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['users_loss', 'inner_loss', 'roots', 'modules', 'parameters', 'buffers', 'weights', 'scripted_tensors', 'namer',
-           'label', 'model_device', 'devices']
+           'label', 'model_device', 'will_move', 'devices']
 
 # %% ../../../nbs/core/state/network.ipynb #89992e64
 from collections.abc import Callable
@@ -86,6 +86,12 @@ def label(name: str, module: Any, capital: bool = False) -> str:
 def model_device(learn: Learner) -> torch.device:
     "Where the model's first parameter is, which is where fastai sends each batch."
     return next((p.device for p in learn.model.parameters()), torch.device("cpu"))
+
+
+def will_move(learn: Learner) -> bool:
+    "Whether the next fit will move the model to another kind of device."
+    target = getattr(learn.dls, "device", default_device())
+    return target is not None and torch.device(target).type != model_device(learn).type
 
 
 def _replica_devices(learn: Learner) -> set[torch.device]:

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['core', 'groups', 'held', 'hyper_tables', 'copy_hypers', 'restore_hypers', 'default_hypers', 'history', 'slow_weights',
-           'Notes', 'notes', 'Entry', 'entries', 'reset', 'set_groups', 'set_flags', 'Move', 'misplaced_state',
-           'stray_gradients']
+           'Notes', 'notes', 'Entry', 'entries', 'reset', 'set_groups', 'set_flags', 'Move', 'note_host_state',
+           'misplaced_state', 'stray_gradients']
 
-# %% ../../../nbs/core/state/optimizers.ipynb #f4b45557
-from collections.abc import Iterator, MutableMapping
+# %% ../../../nbs/core/state/optimizers.ipynb #3ba8ef4d
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import cache, partial
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -87,6 +88,7 @@ class Notes(TypedDict, total=False):
     failed_load: str  # Why its state could not be loaded
     slow: list[int]  # Checksums of Lookahead's slow weights,
     fast: list[int]  # and of the weights that they belong to
+    on_host: list[str]  # The keys of the state that the optimizer itself keeps off its parameters' accelerator
 
 
 def notes(opt: Any) -> Notes:
@@ -94,22 +96,22 @@ def notes(opt: Any) -> Notes:
     return {} if opt is None else vars(opt).setdefault("_guard_notes", {})
 
 # %% ../../../nbs/core/state/optimizers.ipynb #48822b5e
-def _twin(opt: Any, group: int, p: Tensor) -> Any:
+def _twin(opt: Any, group: int, p: Tensor, users_too: bool) -> Any:
     "A new optimizer for `p` alone, of the kind and with the settings of `group`. `None` for a kind that is not known."
     inner, hypers = core(opt), default_hypers(opt) | copy_hypers(opt)[group]
     if type(inner) is Optimizer:
-        return Optimizer([p], [cb for cb in inner.cbs if is_fastais(unpartial(cb))], **hypers)
-    if type(inner).__module__.split(".")[:2] != ["torch", "optim"]:
+        return Optimizer([p], [cb for cb in inner.cbs if users_too or is_fastais(unpartial(cb))], **hypers)
+    if not users_too and type(inner).__module__.split(".")[:2] != ["torch", "optim"]:
         return None
     return type(inner)([{"params": [p], **hypers}], lr=1e-3)
 
 
-def _one_step(opt: Any, group: int, like: Tensor) -> dict[str, Any]:
+def _one_step(opt: Any, group: int, like: Tensor, users_too: bool = False) -> dict[str, Any]:
     p = torch.ones(list(range(2, 2 + like.ndim)), dtype=like.dtype, device=like.device).requires_grad_()
     p.grad = torch.ones_like(p)
     try:
         with no_draws([p.device]):
-            other = _twin(opt, group, p)
+            other = _twin(opt, group, p, users_too)
             other.step()
     except Exception:  # an unknown kind, or one that needs a closure or sparse gradients
         return {}
@@ -186,21 +188,33 @@ class Move(NamedTuple):
     def apply(self) -> None:
         self.table[self.key] = self.table[self.key].to(self.device)
 
+# %% ../../../nbs/core/state/optimizers.ipynb #5a3be641
+def note_host_state(opt: Any) -> None:
+    "Call this after `opt` has stepped."
+    states = [history(opt, p) for p in held(opt) if not p.is_cpu and p.requires_grad]
+    if states:
+        keys = {key for state in states for key, t in state.items() if isinstance(t, Tensor) and t.ndim and t.is_cpu}
+        notes(opt)["on_host"] = sorted(keys)
 
-def _home(entry: Entry, key: str) -> torch.device | None:
-    value, pattern = entry.state[key], entry.pattern.get(key)
-    if isinstance(pattern, Tensor):
+
+def _home(opt: Any, entry: Entry, key: str, ask_twin: Callable[..., dict[str, Any]]) -> torch.device:
+    value, param = entry.state[key], entry.param
+    if isinstance(pattern := entry.pattern.get(key), Tensor):
         return pattern.device
-    return entry.param.device if value.ndim and value.shape == entry.param.shape else None
+    on_purpose = value.is_cpu and key in notes(opt).get("on_host", ())
+    if on_purpose or value.device == param.device or not value.ndim or value.shape != param.shape:
+        return value.device
+    return getattr(ask_twin(entry.group, param).get(key), "device", param.device)
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #fd9d0245
 def misplaced_state(opt: Any) -> list[Move]:
     "The state and slow weights that are not where the optimizer needs them."
+    ask_twin = cache(partial(_one_step, opt, users_too=True))
     moves = [
-        Move(key, entry.state, key, home)
+        Move(key, entry.state, key, _home(opt, entry, key, ask_twin))
         for entry in entries(opt)
         for key, value in entry.state.items()
-        if isinstance(value, Tensor) and (home := _home(entry, key))
+        if isinstance(value, Tensor)
     ]
     for slow, fast in zip(slow_weights(opt), groups(opt), strict=False):
         moves += [Move("slow_weights", slow, n, p.device) for n, p in enumerate(fast[: len(slow)])]

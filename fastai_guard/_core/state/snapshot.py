@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['left_out_of_pickles', 'Snapshot', 'Rollback', 'Pinned', 'limits_of']
 
-# %% ../../../nbs/core/state/snapshot.ipynb #610486ff
+# %% ../../../nbs/core/state/snapshot.ipynb #7ef95ce5
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from traceback import walk_stack
@@ -32,12 +33,10 @@ from .graph import Zone, datasets
 from .limits import limits
 from .objects import SavedState, contents, fields, refill
 from .optimizers import misplaced_state
-from fastai_guard._core.state.records import (
-    LogRecord,
-    ObjectRecord,
-    remember_all,  # noqa: F401
-)
+from .records import LogRecord, ObjectRecord
 from .scan import Scope
+
+from .records import remember_all  # noqa: F401  # isort: skip
 
 # %% ../../../nbs/core/state/snapshot.ipynb #20ef49d2
 def _remember_placement(learn: Learner) -> Callable[[], None]:
@@ -53,7 +52,7 @@ def _remember_placement(learn: Learner) -> Callable[[], None]:
         for table, name, device in homes:
             if name in table and (buffer := table[name]) is not None and buffer.device != device:
                 table[name] = buffer.to(device)
-        for move in misplaced_state(learn.opt):
+        for move in [] if network.will_move(learn) else misplaced_state(learn.opt):
             move.apply()
 
     return keep
@@ -89,10 +88,20 @@ def _remember_idle(learn: Learner) -> Callable[[], None]:
 
     return keep
 
-# %% ../../../nbs/core/state/snapshot.ipynb #e5b7938f
-left_out_of_pickles = ContextVar("left_out_of_pickles", default=False)  # an export pickles each snapshot as None
+# %% ../../../nbs/core/state/snapshot.ipynb #95d5a15e
+_left_out = ContextVar("left_out", default=False)
 
 
+@contextmanager
+def left_out_of_pickles() -> Iterator[None]:
+    "A block in which each snapshot is pickled as `None`. A snapshot refers to the whole dataset."
+    token = _left_out.set(True)
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
+
+# %% ../../../nbs/core/state/snapshot.ipynb #163006ad
 class Snapshot(SavedState):
     "A learner's state at one moment, from `learn.snapshot()`. As a `with` block, it restores on exit."
 
@@ -121,7 +130,7 @@ class Snapshot(SavedState):
         self.restore()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return (type(None), ()) if left_out_of_pickles.get() else super().__reduce_ex__(protocol)
+        return (type(None), ()) if _left_out.get() else super().__reduce_ex__(protocol)
 
 # %% ../../../nbs/core/state/snapshot.ipynb #751b9425
 _LOGS = {
