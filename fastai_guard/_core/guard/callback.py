@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GuardCB']
 
-# %% ../../../nbs/core/guard/callback.ipynb #92ca12c8
+# %% ../../../nbs/core/guard/callback.ipynb #cf6bbe48
 from collections.abc import Iterable
 from typing import Literal
 
@@ -32,6 +32,8 @@ from .start_epoch import StartEpochWatcher
 from .summary import SummaryWatcher
 from .trend import TrendWatcher
 from .validation import ValidationWatcher
+from ..items.positions import loaders_of
+from ..items.showing import drawers
 from ..state.snapshot import Snapshot
 
 # %% ../../../nbs/core/guard/callback.ipynb #8235fe7c
@@ -85,7 +87,7 @@ class GuardCB(SupervisingCallback):
     @property
     def report(self) -> Report:
         "The latest findings, as a `Report`."
-        return Report(self.findings)
+        return Report(self.findings, drawers=drawers(loaders_of(self.learn)) if self.learn else {})
 
     def _watchers(self, fit: Fit) -> list[Watcher]:
         return _guard_watchers(fit)
