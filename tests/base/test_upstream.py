@@ -114,6 +114,18 @@ def test_a_batch_is_split_into_inputs_and_targets():
     assert learn.xb[0] is x and learn.yb[0] is y
 
 
+def test_a_learner_keeps_its_metrics_in_one_attribute():
+    learn = make()
+    assert vars(learn)[upstream.METRICS] is learn.metrics
+
+
+def test_a_loss_scaler_keeps_its_state_in_two_attributes_each():
+    scaler = torch.amp.GradScaler("cpu")
+    assert {key: vars(scaler)[first] for key, (_, first) in upstream.SCALER_FIELDS.items()}.items() < scaler.state_dict().items()
+    scaler.scale(torch.ones(1))
+    assert all(vars(scaler)[now].item() == scaler.state_dict()[key] for key, (now, _) in upstream.SCALER_FIELDS.items())
+
+
 def test_no_other_module_reads_a_private_attribute():
     trees = {
         file: ast.parse(file.read_text(encoding="utf-8")) for file in Path(fastai_guard.__file__).parent.rglob("*.py")

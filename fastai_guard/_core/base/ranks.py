@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['T', 'Ranks']
 
-# %% ../../../nbs/core/base/ranks.ipynb #4d0340dd
+# %% ../../../nbs/core/base/ranks.ipynb #bd160297
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -13,6 +14,12 @@ from fastai.learner import Learner
 from torch import Tensor
 
 T = TypeVar("T")
+
+# %% ../../../nbs/core/base/ranks.ipynb #a1ff3d41
+@lru_cache(maxsize=1)
+def _host_group(world: object) -> Any:
+    "Made once for each `world`, by all ranks together, at their first exchange."
+    return dist.new_group(backend="gloo")
 
 # %% ../../../nbs/core/base/ranks.ipynb #c51b71e1
 class Ranks:
@@ -33,12 +40,19 @@ class Ranks:
         "Every rank's `value`, in the order of the ranks."
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, _host_group(dist.group.WORLD))
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        "On rank 0, every rank's `value`. The others get only their own."
+        values = [value] * (1 if self.rank else self.size)
+        if self.size > 1:
+            dist.gather_object(value, None if self.rank else values, 0, _host_group(dist.group.WORLD))
         return values
 
     def share(self, value: Any) -> Any:
         "Rank 0's `value`."
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, 0)
+            dist.broadcast_object_list(box, 0, _host_group(dist.group.WORLD))
         return box[0]

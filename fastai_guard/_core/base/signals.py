@@ -54,13 +54,14 @@ class SignalDelay:
         if os.getpid() == self.pid and self.must_wait():  # a loader's forked workers inherit the handler
             self.pending.append(number)
         else:
-            self.pending.clear()
+            self.pending = [other for other in self.pending if other != number]
             self._pass_on(number, frame)
 
     def _pass_on(self, number: int, frame: FrameType | None = None) -> None:
         self.heard = True
         handler = self.earlier.get(number, signal.default_int_handler)
         if not callable(handler):
+            self.pending.append(number)  # the exception may be dropped, so the next `release` raises another
             raise Terminated(number)
         handler(number, frame)
 
@@ -74,7 +75,7 @@ class SignalDelay:
         for number, handler in self.earlier.items():
             if signal.getsignal(number) == self._arrive:  # else the user has set another since
                 signal.signal(number, handler)
-        for number in error.args if isinstance(error, Terminated) else sorted(set(self.pending), reverse=True):
+        for number in sorted({*self.pending, *(error.args if isinstance(error, Terminated) else ())}, reverse=True):
             signal.raise_signal(number)
 
 # %% ../../../nbs/core/base/signals.ipynb #84e30cd8

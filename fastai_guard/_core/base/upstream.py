@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'OPTIMIZER_FLAGS', 'DRAWN_INDICES', 'LOADER_DEVICE',
-           'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'hook_tables', 'buffer_table', 'unwrap', 'norms',
-           'flattened', 'copy_all', 'sparse_values', 'saved_result', 'memory_address', 'has_stock_dispatch',
-           'set_batch', 'drop_batch']
+           'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'METRICS', 'SCALER_FIELDS', 'hook_tables',
+           'buffer_table', 'unwrap', 'norms', 'flattened', 'copy_all', 'sparse_values', 'saved_result',
+           'memory_address', 'has_stock_dispatch', 'set_batch', 'drop_batch']
 
 # %% ../../../nbs/core/base/upstream.ipynb #17ee1f52
 from collections.abc import Sequence
@@ -85,6 +85,11 @@ LOADER_DEVICE = "_device"
 WORKER_ITERATOR = "_iterator"  # where a PyTorch loader keeps its persistent workers
 STORED_ARGUMENTS = "__stored_args__"
 BATCH_ATTRIBUTES = ("dl", "xb", "yb", "pred", "loss", "loss_grad")
+METRICS = "_metrics"  # where a learner keeps them
+SCALER_FIELDS = {  # for the entries of a GradScaler's `state_dict`, the attribute in use, and that before the first batch
+    "scale": ("_scale", "_init_scale"),
+    "_growth_tracker": ("_growth_tracker", "_init_growth_tracker"),
+}
 
 
 def has_stock_dispatch(learn: Learner) -> bool:

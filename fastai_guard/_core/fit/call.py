@@ -23,6 +23,7 @@ class Call:
     hypers: list[dict[str, Any]] = field(default_factory=list)  # What to go back to after a failure
     fits: int = 0  # How many have begun
     finished: int = 0  # How many have ended without an exception
+    returned: bool = False  # Whether the whole call has
 
     @property
     def text(self) -> str:

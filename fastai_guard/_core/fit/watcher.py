@@ -53,6 +53,12 @@ class Watcher:
     def went_back(self) -> None:
         "The fit has returned to the start of `learn.epoch`, and will run it again."
 
+    def rollback_renewed(self) -> None:
+        "The guard has made the present, just before `before_epoch`, the point that a rollback goes back to."
+
+    def rolled_back(self) -> None:
+        "After a failure, the guard has gone back to that point, and is about to clean up."
+
     def actions(self) -> dict[str, Any]:
         "What this watcher has changed about the fit, as plain data for a checkpoint."
         return {}
@@ -74,6 +80,10 @@ class Watcher:
 
     def delays_signals(self) -> bool:
         "Whether a signal waits for the whole of a training batch, and not only for its step."
+        return False
+
+    def delays_errors(self) -> bool:
+        "Whether a callback's exception after the step waits until the other callbacks have ended the batch."
         return False
 
     def replaces_fit(self) -> bool:

@@ -46,6 +46,7 @@ def _calling(learn: Learner, call: Call) -> Iterator[None]:
     try:
         with registered(calls, learn, call):
             yield
+        call.returned = True
     except Exception as error:
         if call.fits == call.finished:
             explain(Crash(learn, error, "arguments", call))

@@ -44,6 +44,8 @@ class RollbackWatcher(Watcher):
     def renew(self) -> None:
         if self.is_wanted and self.copy and self.trend.was_steady:
             self.take(f"the end of epoch {self.learn.epoch - 1}")
+            for watcher in self.fit.routes.watchers if self.is_wanted else ():
+                watcher.rollback_renewed()
 
     def take(self, point: str) -> None:
         try:
@@ -65,4 +67,6 @@ class RollbackWatcher(Watcher):
             with suppress(GuardError):  # with no room for a second copy, `discarded` stays None
                 self.publish(Rollback(self.learn))
             self.copy.restore()
+            for watcher in self.fit.routes.watchers:
+                watcher.rolled_back()
             self.fit.clean()  # the copy is from the middle of the fit
