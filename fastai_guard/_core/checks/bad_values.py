@@ -7,12 +7,13 @@ __all__ = ['FEWEST_FOR_ALL', 'BadValues', 'value_name', 'values_in', 'first_nonf
            'transform_name', 'spoilt_transform', 'holding_nonfinite', 'spoilt_statistics', 'blame_transform',
            'through_transform', 'trace_to_items', 'bad_data', 'combined']
 
-# %% ../../../nbs/core/checks/bad_values.ipynb #5e1daf9d
+# %% ../../../nbs/core/checks/bad_values.ipynb #960f110c
 import math
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, compress
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,15 @@ from .bad_items import MOST_ITEMS_SEARCHED
 from ..items.content import has_nonfinite, rows_of
 from ..items.names import Items, Loader, drop_advice, items_in, named
 from ..items.positions import loaders_of, present_positions, rows_in_batch
-from ..items.reading import batch_stages, collate, is_indexed, read_item, reading, unwrapped
+from fastai_guard._core.items.reading import (
+    batch_stages,
+    collate,
+    evenly_spaced,
+    is_indexed,
+    read_item,
+    reading,
+    unwrapped,
+)
 from ..items.tables import Table, numbers, statistics, table_of, target_columns
 from ..state.objects import fields
 
@@ -89,10 +98,12 @@ def _drop_rows_line(bad: BadValues) -> str:
 def _table_fix(bad: BadValues, items: Items | None, train: Table) -> str:
     rows = f"index {listed(map(repr, items.names))} and every other such row" if items else "every such row"
     drop = f"{rows}, and build the loaders again: {_drop_rows_line(bad)}"
-    can_fill = bad.role == "input" and bad.value == "NaN" and train.items[list(bad.places)].isna().any().all()
-    return f"Add FillMissing to procs, or drop {drop}" if can_fill else f"Drop {drop}"
+    if bad.role == "input" and bad.value == "NaN" and train.items[list(bad.places)].isna().any().all():
+        has_categorify = any(type(proc).__name__ == "Categorify" for proc in train.procs.fs)  # for the new _na column
+        return f"Add {'' if has_categorify else 'Categorify and '}FillMissing to procs, or drop {drop}"
+    return f"Drop {drop}"
 
-
+# %% ../../../nbs/core/checks/bad_values.ipynb #8459ebc4
 def _fix(learn: Learner, bad: BadValues, items: Items | None) -> str:
     train = table_of(learn.dls.train)
     if train is not None and bad.places and set(bad.places) <= set(train.items):
@@ -114,10 +125,10 @@ def nonfinite_items(
     learn: Learner,
     bad: BadValues,
     items: Items,
-    n_seen: int = 0,  # How many items were looked at, if the caller knows
+    is_everywhere: bool = False,  # Whether the rest of the dataset is no better
 ) -> Finding:
     "The `nonfinite-input` finding for `items`."
-    fix = _ALL_BAD if FEWEST_FOR_ALL <= n_seen == len(items.positions) else _fix(learn, bad, items)
+    fix = _ALL_BAD if is_everywhere and len(items.positions) >= FEWEST_FOR_ALL else _fix(learn, bad, items)
     problems = [bad.fact("this item")] * len(items.positions)
     evidence = items.evidence | bad.evidence | {"problems": problems}
     return Finding("nonfinite-input", "warning", bad.fact(items), evidence, fix)
@@ -154,6 +165,11 @@ def spoilt_transform(loader: Loader, batch: Any) -> object | None:
         return None
     return next((step for step in steps.fs if not is_finite(fields(step))), None)
 
+# %% ../../../nbs/core/checks/bad_values.ipynb #85872a49
+def _values_of(loader: Loader, position: int) -> Any:
+    item = read_item(loader, position)
+    return collate(loader, [item]) if isinstance(item, Integral) else item
+
 
 def holding_nonfinite(loader: Loader, positions: Iterable[int]) -> Iterator[int]:
     "Those of `positions` whose item is not finite before any batch transform. Call it in a `reading` block."
@@ -162,7 +178,7 @@ def holding_nonfinite(loader: Loader, positions: Iterable[int]) -> Iterator[int]
         rows = table.items.iloc[wanted]
         finite = np.all([np.isfinite(numbers(rows[name])) for name in columns], axis=0)
         return compress(wanted, ~np.atleast_1d(finite))
-    return (position for position in positions if has_nonfinite(read_item(loader, position)))
+    return (position for position in positions if has_nonfinite(_values_of(loader, position)))
 
 # %% ../../../nbs/core/checks/bad_values.ipynb #eeda5c90
 def spoilt_statistics(learn: Learner, transform: object, sources: Sequence[int]) -> Finding:
@@ -225,6 +241,12 @@ def _sources_and_transform(
         return (sources, "", []) if sources == suspects else (sources, *blame_transform(loader, positions, sources))
 
 
+def _is_everywhere(loader: Loader) -> bool:
+    others = evenly_spaced(len(loader.dataset), FEWEST_FOR_ALL)
+    with reading(loader):
+        return list(holding_nonfinite(loader, others)) == others
+
+# %% ../../../nbs/core/checks/bad_values.ipynb #9212c45c
 def trace_to_items(
     learn: Learner, loader: Loader, split: str, bad: BadValues, positions: list[int], rows: Sequence[int]
 ) -> Finding | None:
@@ -237,7 +259,8 @@ def trace_to_items(
         return through_transform(
             learn, bad, transform, named(loader, culprits, split) if culprits else None, bool(sources)
         )
-    return nonfinite_items(learn, bad, named(loader, sources, split), len(set(positions))) if sources else None
+    is_everywhere = set(sources) == set(positions) and _is_everywhere(loader)
+    return nonfinite_items(learn, bad, named(loader, sources, split), is_everywhere) if sources else None
 
 # %% ../../../nbs/core/checks/bad_values.ipynb #1f7c7c93
 def _from_statistics(learn: Learner, tensor: Tensor, role: str) -> Finding | None:
@@ -275,8 +298,8 @@ def combined(learn: Learner, findings: Sequence[Finding]) -> Finding:
         place = "channel" if "channels" in told[0] else "column"
         places = list(dict.fromkeys(name for e in told for name in e.get(f"{place}s", ())))
         value = value_name(*(any(word in e["value"] for e in told) for word in ("NaN", "inf")))
-        n_seen = len(items.positions) if all(finding.fix == _ALL_BAD for finding in findings) else 0
-        whole = nonfinite_items(learn, BadValues(told[0]["role"], value, places, place), items, n_seen)
+        is_everywhere = all(finding.fix == _ALL_BAD for finding in findings[:-1])  # the last batch may be short
+        whole = nonfinite_items(learn, BadValues(told[0]["role"], value, places, place), items, is_everywhere)
         return replace(whole, severity=first.severity, evidence=first.evidence | whole.evidence)
     evidence = {key: value for key, value in first.evidence.items() if key != "problems"} | items.evidence
     return noted(first, f"in all: {items}", evidence=evidence)

@@ -75,7 +75,7 @@ def _nonfinite_items(learn: Learner, scan: Scan) -> Iterator[Finding]:
         yield spoilt
     for bad, positions in scan.nonfinite.items():
         if not (spoilt and set(bad.places) <= set(spoilt.evidence["columns"])):
-            yield nonfinite_items(learn, bad, named(scan.loader, positions, scan.split), scan.n_items)
+            yield nonfinite_items(learn, bad, named(scan.loader, positions, scan.split), len(positions) == scan.n_items)
 
 
 @check("nonfinite-input")

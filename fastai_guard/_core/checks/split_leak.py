@@ -7,7 +7,7 @@ __all__ = ['Pairs', 'EXCESS_OVER_CHANCE', 'FEWEST_IN_EXCESS', 'MARGIN_OVER_CHANC
            'RARE_REPEATS', 'PAIRS_READ', 'MOSTLY', 'DETAILED', 'FAIRLY_DETAILED', 'equal_pairs', 'pairs_by_name',
            'pairs_by_content', 'leak_finding', 'is_one_set', 'leak_by_name']
 
-# %% ../../../nbs/core/checks/split_leak.ipynb #5ca1f418
+# %% ../../../nbs/core/checks/split_leak.ipynb #92a0e55b
 import filecmp
 import math
 import os
@@ -106,7 +106,10 @@ def _same_objects(train: Any, valid: Any) -> Pairs:
         may_share = all(isinstance(each, Subset | ConcatDataset | list | L) for each in (train, valid))
         return equal_pairs(_addresses(train), _addresses(valid)) if may_share else {}
     splits = train.splits  # a subset keeps those of the whole
-    if [len(split) for split in splits[:2] if isinstance(split, L)] != [len(train), len(valid)]:
+    if not isinstance(splits, L) or [len(split) for split in splits[:2] if isinstance(split, L)] != [
+        len(train),
+        len(valid),
+    ]:
         return {}
     return equal_pairs(np.asarray(splits[0].items), np.asarray(splits[1].items))
 
@@ -200,19 +203,24 @@ def pairs_by_content(train: Loader, valid: Loader, digests: tuple[np.ndarray, np
         detail = np.median([_detail(load_item(valid, v), n_inp) for v in islice(pairs, PAIRS_READ)])
     return pairs if detail >= (FAIRLY_DETAILED if repeats <= RARE_REPEATS else DETAILED) else {}
 
-# %% ../../../nbs/core/checks/split_leak.ipynb #53417d71
-_SEPARATE = "Take them out of the validation split: valid_idx = sorted(set(valid_idx) - set(train_idx))"
+# %% ../../../nbs/core/checks/split_leak.ipynb #e9432ff3
+_TWINS = '{name for finding in learn.check_data() for name in finding.evidence.get("training_names", ())}'
 
 
 def _fix(learn: Learner, items: Items, twins: Items, by_name: bool) -> str:
+    n_train, n_valid = (len(loader.dataset) for loader in loaders_of(learn).values())
+    from_training = n_train > n_valid and 2 * len(items.positions) > n_valid
     same_names = items.named_by != "position" and not set(items.names).isdisjoint(twins.names)
-    if same_names and items.named_by == "index":
-        return f"{_SEPARATE}  # If the DataFrame itself has them twice, split it after df = df.drop_duplicates()"
     if same_names or (by_name and items.named_by == "position"):
-        return _SEPARATE
+        own, other = ("train_idx", "valid_idx") if from_training else ("valid_idx", "train_idx")
+        fix = f"Keep each item in one split only: {own} = sorted(set({own}) - set({other}))"
+        repeated = "  # If the DataFrame itself has them twice, split it after df = df.drop_duplicates()"
+        return fix + repeated if items.named_by == "index" else fix
+    if from_training:
+        return drop_advice(twins, loaders_of(learn).values(), "", _TWINS)
     return drop_advice(items, loaders_of(learn).values(), "code == 'split-leak'")
 
-
+# %% ../../../nbs/core/checks/split_leak.ipynb #57752bb2
 def leak_finding(learn: Learner, pairs: Pairs, by_name: bool) -> Finding:
     "The `split-leak` finding for `pairs`."
     positions, n_valid = sorted(pairs), len(learn.dls.valid.dataset)

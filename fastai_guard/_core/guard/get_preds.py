@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/core/guard/get_preds.ipynb #89fa09bf
+# %% ../../../nbs/core/guard/get_preds.ipynb #48b8c8af
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import getcallable, groupby
+from fastcore.foundation import L
 
 from ..base.findings import Finding, noted
 from ..base.reporter import Reporter
@@ -43,13 +45,15 @@ class _PredictionCheck(Callback):
 # %% ../../../nbs/core/guard/get_preds.ipynb #3bec2db3
 @around("get_preds")
 def _get_preds(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-    if not guards_of(learn) or id(learn) in running or kwargs.get("inner"):
+    if not guards_of(learn) or id(learn) in running:
         return stock(learn, *args, **kwargs)
+    options = dict(zip(list(inspect.signature(stock).parameters)[1:], args, strict=False), **kwargs)
     reporter = reporter_of(learn)
-    watch = _PredictionCheck(reporter, kwargs.get("act") or getcallable(learn.loss_func, "activation"))
+    watch = _PredictionCheck(reporter, options.get("act") or getcallable(learn.loss_func, "activation"))
+    if not options.get("inner"):
+        options["cbs"] = [*L(options.get("cbs")), watch]
     try:
-        with learn.added_cbs([watch]):
-            result = stock(learn, *args, **kwargs)
+        result = stock(learn, **options)
     except Exception as error:
         if failed_loaders(learn, error):
             explain(Crash(learn, error, "between", Call()))

@@ -65,10 +65,10 @@ def n_inputs(learn: Learner) -> int | None:
 
 # %% ../../../nbs/core/items/content.ipynb #83422b03
 def content_digest(item: Any, n_inp: int | None) -> int:
-    "A hash of the inputs in `item`, or 0 if they are blank."
+    "A hash of the inputs in `item`, or 0 if they are blank or a single number."
     arrays = list(arrays_in(inputs_and_targets(item, n_inp)[0]))
     is_blank = all(a.size > 1 and a.dtype.kind in "biuf" and a.min() == a.max() for a in arrays)
-    return 0 if is_blank else digest(arrays)
+    return 0 if is_blank or sum(a.size for a in arrays) < 2 else digest(arrays)
 
 # %% ../../../nbs/core/items/content.ipynb #fcf2a7da
 def has_nonfinite(item: Any) -> bool:

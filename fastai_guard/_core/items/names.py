@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Loader', 'Name', 'MOST_NAMES_IN_FIX', 'dataset_of', 'path_in', 'source_of', 'origin', 'Items', 'named', 'items_in',
-           'drop_advice']
+           'from_report', 'drop_advice']
 
 # %% ../../../nbs/core/items/names.ipynb #f7cdfd2e
 import os
@@ -126,32 +126,43 @@ MOST_NAMES_IN_FIX = 10
 _RESET_INDEX = "df = df.reset_index(drop=True)"
 
 
-def _labels_repeat(items: Items, loaders: Iterable[Loader]) -> bool:
+def _frame_name(items: Items, loaders: Sequence[Loader]) -> str | None:
+    "The variable from which the rows can be dropped by their labels. `None` if that would drop others too."
     datasets = {id(dataset): dataset for dataset in map(dataset_of, loaders)}.values()
     frames = [source for source in map(source_of, datasets) if isinstance(source, pd.DataFrame)]
-    return sum(frame.index.isin(items.names).sum() for frame in frames) > len(set(items.names))
+    if items.split == "test" or sum(frame.index.isin(items.names).sum() for frame in frames) <= len(items.names):
+        return "df"
+    is_numbered_by_split = all(frame.index.equals(pd.RangeIndex(len(frame))) for frame in frames)
+    return f"{items.split[:5]}_df" if is_numbered_by_split else None
 
 
-def _drop_line(named_by: str, names: str) -> str:
-    if named_by == "index":
-        return f"df = df.drop({names})"
-    if named_by == "file":
+def _drop_line(items: Items, frame: str, names: str) -> str:
+    if items.named_by == "index":
+        return f"{frame} = {frame}.drop({names})"
+    if items.named_by == "file":
         return f"files = [f for f in files if str(f) not in {names}]"
     return f"items = [item for n, item in enumerate(items) if n not in {names}]"
 
-# %% ../../../nbs/core/items/names.ipynb #e538ec0d
+# %% ../../../nbs/core/items/names.ipynb #6336b09e
+def from_report(split: str, query: str) -> str:
+    "Code for the names of those bad items of `split` that `query` picks."
+    table = f"learn.check_data({'dl' if split == 'test' else ''}).bad_items"
+    return f"""set({table}.query("split == '{split}' and {query}")["item"])"""
+
+
 def drop_advice(
     items: Items,
     loaders: Iterable[Loader],  # All that were built from the same data
     query: str,  # Picks this kind of fault from `Report.bad_items`
+    listing: str = "",  # Code for the names, if they are not in that table
 ) -> str:
     "How to remove `items` from the data, ending in a line that can be pasted."
-    if items.named_by == "index" and items.split != "test" and _labels_repeat(items, loaders):
-        return "Other rows have the same index, so reset it and check again before you drop any: " + _RESET_INDEX
-    line = _drop_line(items.named_by, repr(items.names))
+    if (frame := _frame_name(items, list(loaders)) if items.named_by == "index" else "") is None:
+        return f"Other rows have the same index, so reset it and check again before you drop any: {_RESET_INDEX}"
+    line = _drop_line(items, frame, repr(items.names))
     if len(items.names) > MOST_NAMES_IN_FIX:
-        table = f"learn.check_data({'dl' if items.split == 'test' else ''}).bad_items"
-        chosen = f"""{table}.query("split == '{items.split}' and {query}")["item"]"""
-        line = f"bad = set({chosen}); {_drop_line(items.named_by, 'bad')}"
-    source = f" from the {items.split} set" if items.named_by == "position" else ""
-    return f"Drop {'it' if len(items.names) == 1 else 'them'}{source}, and build the loaders again: {line}"
+        line = f"bad = {listing or from_report(items.split, query)}; {_drop_line(items, frame, 'bad')}"
+    them = "it" if len(items.names) == 1 else "them"
+    if items.named_by == "file":
+        return f"Move {them} out of the folder, or leave {them} out when you build the loaders: {line}"
+    return f"Drop {them}{'' if frame == 'df' else f' from the {items.split} set'}, and build the loaders again: {line}"
