@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAMPLE_SIZE', 'Scorer', 'sample_of', 'Baseline', 'baseline_of']
 
-# %% ../../../nbs/core/checks/baseline.ipynb #b1e5f170
+# %% ../../../nbs/core/checks/baseline.ipynb #f6b1ca8e
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -27,7 +27,8 @@ SAMPLE_SIZE = 8192  # values of one batch
 
 def sample_of(y: Tensor) -> Tensor:
     "A copy of about `SAMPLE_SIZE` values of `y` at most, as rows and columns."
-    rows = plain(y) if y.ndim == 2 else plain(y).reshape(-1, 1)
+    values = plain(y)
+    rows = values if values.ndim == 2 else values.reshape(-1, 1)
     return rows[:: rows.numel() // SAMPLE_SIZE | 1].clone()  # an odd step does not stay in one column of an image
 
 # %% ../../../nbs/core/checks/baseline.ipynb #4b86191a
@@ -71,8 +72,11 @@ class Baseline(NamedTuple):
 
     def score(self, batches: Sequence[Tensor], earlier: Sequence[Tensor] = ()) -> float:
         "The mean loss on `batches` of the constant that is best for them and the `earlier` ones."
-        seen = torch.cat([*batches, *earlier]).cpu().float()
-        own = seen.split([len(batch) for batch in (*batches, *earlier)])[: len(batches)]
+        samples = [*batches, *earlier]
+        if len({sample.shape[1] for sample in samples}) > 1:  # sequences of several lengths have no columns
+            samples = [sample.reshape(-1, 1) for sample in samples]
+        seen = torch.cat(samples).cpu().float()
+        own = seen.split([len(sample) for sample in samples])[: len(batches)]
         if KINDS[self.func] == "classes":
             scorer = _classes(seen, self.classes, self.options)
         elif KINDS[self.func] == "binary":

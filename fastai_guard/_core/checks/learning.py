@@ -6,7 +6,7 @@
 __all__ = ['HUGE_INPUT', 'HUGE_TARGET', 'MOSTLY_DEAD', 'HARDLY_MOVED', 'MOVED_FAR', 'LEAP', 'LEAST_STEPS', 'Trained', 'Cause',
            'blown_up', 'no_better_than_constant', 'never_stepped']
 
-# %% ../../../nbs/core/checks/learning.ipynb #31596dc3
+# %% ../../../nbs/core/checks/learning.ipynb #97397c30
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -83,13 +83,12 @@ def _lower_rate(at: Trained) -> str:
 
 # %% ../../../nbs/core/checks/learning.ipynb #0f9c7375
 def _bad_inputs(at: Trained) -> Iterator[Cause]:
-    inputs = at.vitals.inputs
-    if inputs and inputs.dead == 1:
+    if at.vitals.has_equal_rows:
         fix = "learn.dls.show_batch()  # then correct the transform or the getter that makes them equal"
-        yield Cause("every row of the last batch gave the first layer the same input", fix, {})
-    elif inputs and inputs.largest > HUGE_INPUT:
+        yield Cause("every row of the last batch had the same input", fix, {})
+    elif (largest := at.vitals.largest_input) > HUGE_INPUT:
         fix = "Scale the inputs to about -1 to 1 (fastai's Normalize does this), and build the model again."
-        yield Cause(f"the inputs are huge: they reach {inputs.largest:.3g}", fix, {"largest_input": inputs.largest})
+        yield Cause(f"the inputs are huge: they reach {largest:.3g}", fix, {"largest_input": largest})
 
 
 def _huge_targets(at: Trained) -> Iterator[Cause]:
@@ -102,7 +101,7 @@ def _huge_targets(at: Trained) -> Iterator[Cause]:
 
 # %% ../../../nbs/core/checks/learning.ipynb #a54d30a3
 def _dead_units(at: Trained) -> Iterator[Cause]:
-    share, name, _ = at.vitals
+    share, name = at.vitals.dead_share, at.vitals.dead_module
     if share < MOSTLY_DEAD:
         return
     where = network.label(name, network.modules(at.learn).get(name))
@@ -116,7 +115,7 @@ def _dead_units(at: Trained) -> Iterator[Cause]:
 
 def _hardly_moved(at: Trained) -> Iterator[Cause]:
     if at.change < HARDLY_MOVED:
-        note = f"the weights hardly moved: they changed by {at.change:.2%}, at a learning rate of {at.lr:.3g} at most"
+        note = f"the weights hardly moved ({100 * at.change:.2g}%); the highest learning rate was {at.lr:.3g}"
         fix = "learn.fit_one_cycle(5, learn.tune_lr())  # a higher learning rate"
         yield Cause(note, fix, {"change": at.change})
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EVENTS', 'MOST_EASY_VALUES', 'easy_batch', 'Trial', 'try_metrics']
 
-# %% ../../../nbs/core/checks/metric_trial.ipynb #a7a9a1af
+# %% ../../../nbs/core/checks/metric_trial.ipynb #412a03d9
 import io
 import math
 import warnings
@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 import torch
 from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.callback.fp16 import MixedPrecision
-from fastai.learner import Learner, Metric, ValueMetric
+from fastai.learner import AvgLoss, Learner, Metric, ValueMetric
+from fastai.metrics import LossMetric
 from fastai.torch_core import to_float
 from torch import Tensor
 
@@ -27,11 +28,12 @@ from ..base.findings import Finding
 from ..base.origins import is_fastais, is_users, unpartial
 from ..base.tensors import plain
 from ..base.upstream import set_batch, unwrap
+from .loss_calls import CallLog, TorchCall
 from .metrics import class_axis, crashed_metric, is_binary, is_out_of_resources
 from .probe import harmless
 from ..items.positions import batch_size
 from ..items.reading import evenly_spaced, is_indexed, is_language_model, read_batch, reading
-from ..state.callbacks import OwnCallback, keeps_history
+from ..state.callbacks import OwnCallback, keeps_history, users_listen
 from ..state.graph import datasets, walk
 from ..state.objects import refill
 from ..state.records import remember_all
@@ -63,8 +65,8 @@ def _unchanged(learn: Learner, cbs: Sequence[Callback]) -> Iterator[None]:
         warnings.simplefilter("ignore")
         yield
 
-# %% ../../../nbs/core/checks/metric_trial.ipynb #8fda9d52
-EVENTS = ("before_validate", "before_batch", "after_pred", "after_loss", "after_batch")
+# %% ../../../nbs/core/checks/metric_trial.ipynb #2a5a0bcd
+EVENTS = ("before_batch", "after_pred", "after_loss", "after_batch")
 
 
 def _callbacks(learn: Learner, users_too: bool) -> list[Callback]:
@@ -83,13 +85,12 @@ def _predict(learn: Learner, cbs: Sequence[Callback]) -> None:
         batch = read_batch(loader, evenly_spaced(len(loader.dataset), batch_size(loader) or 1))
     learn.dl, learn.training = loader, False
     learn.model.eval()
-    send("before_validate")
     set_batch(learn, batch)
     send("before_batch")
     learn.pred = unwrap(learn.model)(*learn.xb)
     if any(isinstance(cb, MixedPrecision) for cb in learn.cbs):
         learn.pred = to_float(learn.pred)
-    for event in EVENTS[2:]:
+    for event in EVENTS[1:]:
         send(event)
 
 # %% ../../../nbs/core/checks/metric_trial.ipynb #82336e7b
@@ -143,7 +144,12 @@ class Trial(NamedTuple):
 
     pred: Any
     yb: Sequence[Any]
+    calls: Sequence[TorchCall]
     crash: tuple[Finding, Exception] | None
+
+
+def _on_predictions(learn: Learner) -> list[Metric]:
+    return [metric for metric in learn.metrics if not isinstance(metric, ValueMetric | LossMetric | AvgLoss)]
 
 
 def _trial(learn: Learner, cbs: Sequence[Callback]) -> Trial | None:
@@ -152,18 +158,23 @@ def _trial(learn: Learner, cbs: Sequence[Callback]) -> Trial | None:
             _predict(learn, cbs)
         except Exception:  # no metric's fault: if the real validation meets it too, it is explained there
             return None
-        for metric in learn.metrics if learn.yb else ():
-            error = None if isinstance(metric, ValueMetric) else _crash_of(metric, learn)
+        with CallLog() as log:
+            errors = [(metric, _crash_of(metric, learn)) for metric in _on_predictions(learn) if learn.yb]
+        for metric, error in errors:
             if error and not is_out_of_resources(error) and _is_sure(error, metric, learn):
-                return Trial(learn.pred, learn.yb, (crashed_metric(learn, metric, error), error))
-        return Trial(learn.pred, learn.yb, None)
+                return Trial(learn.pred, learn.yb, [], (crashed_metric(learn, metric, error), error))
+        return Trial(learn.pred, learn.yb, log.calls, None)
 
 # %% ../../../nbs/core/checks/metric_trial.ipynb #1635c402
 def try_metrics(learn: Learner) -> Trial | None:
     "Give one validation batch to the metrics. `None` if there is nothing to try, or no batch can be had."
     loaders = getattr(learn.dls, "loaders", ())
-    if not learn.metrics or len(loaders) < 2 or not is_indexed(loaders[1]) or is_language_model(loaders[1]):
+    if not _on_predictions(learn) or "gan_trainer" in vars(learn):
+        return None
+    if len(loaders) < 2 or not is_indexed(loaders[1]) or is_language_model(loaders[1]):
         return None
     own, every = _callbacks(learn, users_too=False), _callbacks(learn, users_too=True)
     trial = _trial(learn, own)
+    if trial and trial.crash and users_listen(learn, "after_train", "before_validate"):
+        return None
     return _trial(learn, every) if trial and trial.crash and len(every) > len(own) else trial

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['loss_label', 'activation_twice', 'not_log_probabilities', 'loss_broadcasts', 'Predicting', 'cannot_decode']
 
-# %% ../../../nbs/core/checks/outputs.ipynb #bf1472e5
+# %% ../../../nbs/core/checks/outputs.ipynb #2c6b9e91
 from collections.abc import Iterator
-from itertools import permutations
-from typing import Any
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +16,9 @@ from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
 from torch import Tensor, nn
 
 from ..base.findings import Finding, noted
-from ..base.tensors import plain, tensors_in
+from ..base.tensors import plain
 from .last_step import output_bounds
-from .loss_calls import KINDS, LossComputed, TorchCall, criteria
+from .loss_calls import KINDS, LossComputed, criteria, crossed
 from .moments import Moment
 from .registry import check
 from ..state import network
@@ -109,31 +108,6 @@ def not_log_probabilities(at: LossComputed) -> Iterator[Finding]:
         fact = f"NLLLoss expects log-probabilities for each row, and the model gives it {given}."
         yield Finding("output-mismatch", "warning", fact, {"activation": activation}, fix)
 
-# %% ../../../nbs/core/checks/outputs.ipynb #355f7592
-_ELEMENTWISE = frozenset(
-    "sub rsub isub subtract add radd mul rmul multiply div truediv rdiv rtruediv xlogy dist maximum minimum".split()
-)
-_BROADCASTING_LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div"}
-
-
-def _crosses_rows(a: Tensor, b: Tensor) -> bool:
-    "Whether `a` and `b` have the same rows, and broadcasting pairs each row of one with every row of the other."
-    if a.ndim == b.ndim or not (a.ndim and b.ndim) or not len(a) == len(b) > 1:
-        return False
-    return torch.broadcast_shapes(a.shape, b.shape).numel() > max(a.numel(), b.numel())
-
-
-def _most_axes(value: Any) -> int:
-    return max((t.ndim for t in tensors_in(value)), default=0)
-
-
-def _broadcast(at: LossComputed, call: TorchCall) -> tuple[Tensor, Tensor] | None:
-    for pred, y in permutations(call.tensors[:2], 2):
-        if pred.requires_grad and _crosses_rows(pred, y) and at.is_from_targets(y):
-            has_new_axis = pred.ndim > _most_axes(at.learn.pred) or y.ndim > _most_axes(at.learn.yb)
-            return (pred, y) if call.name in _BROADCASTING_LOSSES or not has_new_axis else None
-    return None
-
 # %% ../../../nbs/core/checks/outputs.ipynb #92aa58ad
 def _same_shapes(learn: Learner, pred: Tensor, y: Tensor) -> str:
     flat = {nn.MSELoss: "MSELossFlat", F.mse_loss: "MSELossFlat", nn.L1Loss: "L1LossFlat", F.l1_loss: "L1LossFlat"}
@@ -148,17 +122,15 @@ def _same_shapes(learn: Learner, pred: Tensor, y: Tensor) -> str:
 @check("loss-broadcast")
 def loss_broadcasts(at: LossComputed) -> Iterator[Finding]:
     "Predictions and targets that broadcast against each other."
-    for call in at.calls:
-        if call.name in _ELEMENTWISE | _BROADCASTING_LOSSES and (pair := _broadcast(at, call)):
-            pred, y = (tuple(t.shape) for t in pair)
-            both = tuple(torch.broadcast_shapes(pred, y))
-            fact = (
-                f"The loss compares predictions of shape {pred} with targets of shape {y}, which broadcast to {both}."
-            )
-            evidence = {"prediction": pred, "target": y, "result": both}
-            finding = Finding("loss-broadcast", "warning", fact, evidence, _same_shapes(at.learn, *pair))
-            yield noted(finding, "each prediction meets every target in the batch, so the model learns only their mean")
-            return
+    pairs = (pair for call in at.calls for pair in crossed(call, at.learn.pred, at.learn.yb))
+    for pred, y in islice((pair for pair in pairs if pair[0].requires_grad and at.is_from_targets(pair[1])), 1):
+        shapes = tuple(pred.shape), tuple(y.shape), tuple(torch.broadcast_shapes(pred.shape, y.shape))
+        fact = "The loss compares predictions of shape {} with targets of shape {}, which broadcast to {}.".format(
+            *shapes
+        )
+        evidence = dict(zip(("prediction", "target", "result"), shapes, strict=True))
+        finding = Finding("loss-broadcast", "warning", fact, evidence, _same_shapes(at.learn, pred, y))
+        yield noted(finding, "each prediction meets every target in the batch, so the model learns only their mean")
 
 # %% ../../../nbs/core/checks/outputs.ipynb #f45495b8
 class Predicting(Moment):

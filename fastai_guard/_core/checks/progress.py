@@ -7,7 +7,7 @@ __all__ = ['FIRST_BATCHES', 'WINDOW', 'NEAR_CONSTANT', 'LEAST_GAIN', 'LEAST_FALL
            'Progress', 'Scores', 'scores', 'looks_stuck', 'is_still_improving', 'first_level', 'blow_up_limit',
            'has_blown_up']
 
-# %% ../../../nbs/core/checks/progress.ipynb #6eef7911
+# %% ../../../nbs/core/checks/progress.ipynb #4c1b660a
 import math
 from array import array
 from collections import deque
@@ -43,7 +43,8 @@ class Progress:
     def add(self, loss: float, yb: Sequence[Any]) -> None:
         "Note a training batch whose loss is finite."
         self.losses.append(loss)
-        if self.baseline is not None and fmean(self.losses[-WINDOW:]) > NEAR_CONSTANT * self.first_score:
+        is_near = self.baseline is not None and fmean(self.losses[-WINDOW:]) > NEAR_CONSTANT * self.first_score
+        if is_near and isinstance(yb[0], Tensor):
             self.targets.append(sample_of(yb[0]))
         else:
             self.targets.clear()
@@ -107,10 +108,9 @@ def blow_up_limit(progress: Progress) -> float:
     "The loss above which the fit has blown up."
     level, first = first_level(progress), progress.losses[:FIRST_BATCHES]
     if progress.baseline:
-        return RISE * level
+        return level + (RISE - 1) * abs(level)
     spread = max(first) - min(first) if level == median(first) else 0.0
-    scale = max(abs(level), spread) if min(first) > 0 else max(abs(level), spread, 1.0)  # zero sets no scale
-    return level + (RISE_WITHOUT_BASELINE - 1) * scale
+    return level + (RISE_WITHOUT_BASELINE - 1) * max(abs(level), spread, 1.0)  # a loss near zero sets no scale
 
 # %% ../../../nbs/core/checks/progress.ipynb #3087b5e8
 def has_blown_up(progress: Progress) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LAYERS', 'ACTIVATIONS', 'SAME', 'SAMPLED_TENSORS', 'SAMPLED_VALUES', 'Units', 'Vitals', 'vitals', 'WeightSample']
 
-# %% ../../../nbs/core/checks/vitals.ipynb #16f0fd09
+# %% ../../../nbs/core/checks/vitals.ipynb #df2f97ea
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -47,7 +47,8 @@ class Vitals(NamedTuple):
 
     dead_share: float = 0.0  # Of the layer that has the most dead units
     dead_module: str = ""  # The first module where that share shows
-    inputs: Units | None = None  # What the first layer with weights is given
+    largest_input: float = 0.0  # Of those that reach the first layer with weights unscaled
+    has_equal_rows: bool = False  # Whether the inputs are the same for every row
 
 
 def vitals(learn: Learner, xb: Sequence[Any]) -> Vitals:
@@ -62,7 +63,10 @@ def vitals(learn: Learner, xb: Sequence[Any]) -> Vitals:
         or (any(call is layer for layer in layers[1:]) and (units := call.before))
     ]
     share, module = max(hidden, key=lambda pair: pair[0], default=(0.0, ""))
-    return Vitals(share, module, layers[0].before if layers else None)
+    given = max((units.largest for x in tensors_in(xb) if (units := _units(x))), default=0.0)
+    reaching = layers[0].before.largest if layers and layers[0].before else 0.0
+    equal = [x.ndim > 0 and len(x) > 1 and bool((x == x[0]).all()) for x in map(plain, tensors_in(xb))]
+    return Vitals(share, module, given if given / 2 < reaching <= given else 0.0, bool(equal) and all(equal))
 
 # %% ../../../nbs/core/checks/vitals.ipynb #865fa145
 SAMPLED_TENSORS, SAMPLED_VALUES = 16, 256

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LearningWatcher']
 
-# %% ../../../nbs/core/guard/learning.ipynb #c246ef8f
+# %% ../../../nbs/core/guard/learning.ipynb #0da75de9
 import math
 
 from fastai.callback.schedule import LRFinder
@@ -60,9 +60,5 @@ class LearningWatcher(Watcher):
         if self.weights is None or batch is None or (self.is_resumed and not steps):
             return
         at = Trained(self.learn, self.progress, steps, self.weights, batch.xb, is_over)
-        new = (
-            fault
-            for fault in faults(at, self.reporter, self.reporter.first)
-            if code_of(fault) not in self.reporter.first
-        )
-        self.reporter.report(new)
+        warned = [code for code, finding in self.reporter.first.items() if finding.severity == "warning"]
+        self.reporter.report(fault for fault in faults(at, self.reporter, warned) if code_of(fault) not in warned)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CODES_OF_THE_LOSS', 'LossWatcher', 'OneClassWatcher']
 
-# %% ../../../nbs/core/guard/loss.ipynb #66b27b31
+# %% ../../../nbs/core/guard/loss.ipynb #4e313c20
 import math
 
 import torch
@@ -15,7 +15,7 @@ from ..base.findings import Finding, noted
 from ..base.tensors import is_finite, plain
 from ..checks.baseline import Baseline, baseline_of, sample_of
 from ..checks.last_step import Bounds
-from ..checks.loss_calls import CallLog, LossComputed, TorchCall, criteria
+from ..checks.loss_calls import Listener, LossComputed, TorchCall, criteria
 from ..checks.progress import FIRST_BATCHES
 from ..checks.registry import faults
 from ..checks.targets import OneTarget, Targets, TargetsSeen, may_be_one_class, pooled, targets_of
@@ -31,7 +31,6 @@ CODES_OF_THE_LOSS = ("output-mismatch", "loss-broadcast", "target-mismatch", "no
 class LossWatcher(Watcher):
     "Runs the checks on outputs and targets."
 
-    log: CallLog | None = None
     calls: list[TorchCall] | None = None  # of the present batch
     baseline: Baseline | None = None  # if every batch so far has shown the same formula
 
@@ -39,7 +38,7 @@ class LossWatcher(Watcher):
         super().__init__(fit)
         self.targets: list[list[Targets]] = []  # for each batch, one for each criterion
         self.samples: list[Tensor] = []  # of each batch's targets, as the loader gave them
-        self.may_be_one_class = False
+        self.listener, self.may_be_one_class = Listener(), False
         self.is_done = not any(map(self.reporter.wants, CODES_OF_THE_LOSS))
 
     @property
@@ -50,17 +49,14 @@ class LossWatcher(Watcher):
     @after_callbacks("after_pred")
     def listen(self) -> None:
         if not self.is_done and self.learn.training and self.learn.yb:
-            self.log = CallLog()
-            self.log.__enter__()
+            self.listener.start()
 
     @before_callbacks("after_loss", "after_batch")
     def stop_listening(self) -> None:
-        if self.log is not None:
-            self.log.__exit__(None, None, None)
-            self.calls, self.log = self.log.calls, None
+        self.calls = self.listener.stop()
 
     def interrupted(self, error: BaseException) -> None:
-        self.stop_listening()
+        self.listener.stop()
 
     @after_callbacks("after_loss")
     def check_loss(self) -> None:

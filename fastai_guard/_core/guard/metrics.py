@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['SHORT_EPOCH', 'MetricWatcher', 'will_validate', 'TrackerWatcher']
 
-# %% ../../../nbs/core/guard/metrics.ipynb #0724afca
+# %% ../../../nbs/core/guard/metrics.ipynb #831fe104
 from collections.abc import Sequence
 from typing import Any
 
 from fastai.learner import Learner, Recorder
 
 from ..base.findings import noted
+from ..checks.loss_calls import Listener, TorchCall
 from ..checks.metric_trial import try_metrics
-from ..checks.metrics import Scored
+from ..checks.metrics import Scored, own_metrics
 from ..checks.moments import Moment
 from ..checks.progress import FIRST_BATCHES
 from ..checks.registry import faults
@@ -35,21 +36,32 @@ class MetricWatcher(Watcher):
 
     def __init__(self, fit: Fit, loss: LossWatcher) -> None:
         super().__init__(fit)
-        self.loss = loss
+        self.loss, self.listener = loss, Listener()
+
+    @before_callbacks("after_batch")
+    def listen(self) -> None:
+        if not self.is_scored and not self.fit.step.training and own_metrics(self.learn):
+            self.listener.start()
 
     @after_callbacks("after_batch")
     def see_batch(self) -> None:
-        learn = self.learn
-        if not learn.training:
-            self.check(learn.pred, learn.yb)
-        elif self.fit.step.total == FIRST_BATCHES and learn.n_iter > SHORT_EPOCH and self.fit.ranks.size == 1:
+        if not self.fit.step.training:
+            self.check(getattr(self.learn, "pred", None), self.learn.yb, self.listener.stop() or [])
+        elif self.fit.step.total == FIRST_BATCHES and self.learn.n_iter > SHORT_EPOCH and self.fit.ranks.size == 1:
             self.try_early()
 
-    def check(self, pred: Any, yb: Sequence[Any]) -> None:
+    @before_callbacks("after_validate", "after_epoch", "after_fit")
+    def stop_listening(self) -> None:
+        self.listener.stop()  # a callback has cancelled the batch
+
+    def interrupted(self, error: BaseException) -> None:
+        self.stop_listening()
+
+    def check(self, pred: Any, yb: Sequence[Any], calls: Sequence[TorchCall]) -> None:
         "Run the checks on what the metrics are given, once in a fit."
         if not self.is_scored:
             self.is_scored = True
-            self.reporter.report(faults(Scored(self.learn, pred, yb, self.loss.bounds), self.reporter))
+            self.reporter.report(faults(Scored(self.learn, pred, yb, calls, self.loss.bounds), self.reporter))
 
     def try_early(self) -> None:
         "Try the metrics on one validation batch, and stop the fit if one of them is sure to crash."
@@ -59,7 +71,7 @@ class MetricWatcher(Watcher):
             finding, error = trial.crash
             raise self.reporter.error(noted(finding, _TRIED_EARLY), crash=error) from error
         if trial and not users_listen(self.learn, "after_pred", "after_loss"):
-            self.check(trial.pred, trial.yb)
+            self.check(trial.pred, trial.yb, trial.calls if own_metrics(self.learn) else [])
 
 
 _TRIED_EARLY = "this showed on one validation batch, tried early; the fit would have crashed when its first epoch ended"
