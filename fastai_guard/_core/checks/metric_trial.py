@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EVENTS', 'MOST_EASY_VALUES', 'easy_batch', 'Trial', 'try_metrics']
 
-# %% ../../../nbs/core/checks/metric_trial.ipynb #412a03d9
+# %% ../../../nbs/core/checks/metric_trial.ipynb #d5c023ff
 import io
 import math
 import warnings

@@ -149,7 +149,7 @@ def _misread(learn: Learner, tracker: TrackerCallback) -> Iterator[Finding]:
     fault = (
         f"but reads {columns[column]!r} in its place" if column < len(columns) else "which this epoch has not recorded"
     )
-    if not (recorder.cancel_train or recorder.cancel_valid):
+    if not recorder.valid_metrics:
         yield _finding(tracker, fault, "learn.recorder.valid_metrics = True")
         return
     short = [type(cb).__name__ for cb in learn.cbs if isinstance(cb, ShortEpochCallback)]
