@@ -412,7 +412,7 @@ def test_other_exceptions_pass_through_unchanged(error):
 
 
 def test_a_failing_explainer_hides_nothing(monkeypatch):
-    monkeypatch.setattr(crashes, "_scene", lambda *args: 1 / 0)
+    monkeypatch.setattr(crashes, "scene_of", lambda *args: 1 / 0)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied") as caught:
         make(lambda: net(nn.Linear(8, 16))).fit(1)
     assert not isinstance(caught.value, GuardError)

@@ -23,7 +23,8 @@ from ..base.findings import GuardError, listed, noted
 from ..base.report import Report
 from ..base.tensors import is_lazy_module, n_values
 from ..base.upstream import BatchNorm
-from ..checks import crashes, wiring
+from ..checks import wiring
+from ..checks.batch_of_one import lone_row
 from ..checks.moments import Inspection, Setup, WithoutBatch, WithoutGradients
 from .collector import Collector
 from ..fit.callback import guards_of
@@ -78,7 +79,7 @@ class _LastBatchWatcher(Watcher):
     def see(self, name: str, bs: int, module: nn.Module, args: tuple[Tensor, ...]) -> None:
         would_fail = module.training and args[0].numel() == bs * args[0].shape[1]
         if would_fail and self.reporter.wants("batch-of-one") and "batch-of-one" not in self.reporter.first:
-            self.reporter.record([crashes.lone_row(self.learn.dl, name, module)])
+            self.reporter.record([lone_row(self.learn.dl, name, module)])
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #1f4162da
 def _copy_lazy_model(learn: Learner) -> None:
