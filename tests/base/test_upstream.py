@@ -121,9 +121,17 @@ def test_a_learner_keeps_its_metrics_in_one_attribute():
 
 def test_a_loss_scaler_keeps_its_state_in_two_attributes_each():
     scaler = torch.amp.GradScaler("cpu")
-    assert {key: vars(scaler)[first] for key, (_, first) in upstream.SCALER_FIELDS.items()}.items() < scaler.state_dict().items()
+    assert {
+        key: vars(scaler)[first] for key, (_, first) in upstream.SCALER_FIELDS.items()
+    }.items() < scaler.state_dict().items()
     scaler.scale(torch.ones(1))
     assert all(vars(scaler)[now].item() == scaler.state_dict()[key] for key, (now, _) in upstream.SCALER_FIELDS.items())
+
+
+def test_the_loop_over_epochs_does_nothing_else():
+    source = inspect.getsource(make()._do_fit)
+    assert source.count("\n") == 4, "run_epochs must do what this now does"
+    assert "self._with_events(self._do_epoch, 'epoch', CancelEpochException)" in source
 
 
 def test_no_other_module_reads_a_private_attribute():

@@ -118,7 +118,9 @@ def reading(rows, num_workers):
     return learn
 
 
-@pytest.mark.parametrize("end", [lambda: os._exit(1), lambda: signal.raise_signal(signal.SIGKILL)], ids=["exit", "kill"])
+@pytest.mark.parametrize(
+    "end", [lambda: os._exit(1), lambda: signal.raise_signal(signal.SIGKILL)], ids=["exit", "kill"]
+)
 def test_a_worker_that_dies(end):
     learn = reading(Fatal(end), num_workers=1)
     with pytest.raises((RuntimeError, ConnectionError, EOFError)) as caught:

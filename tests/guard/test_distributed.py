@@ -50,7 +50,7 @@ def test_all_ranks_skip_a_bad_batch(seen):
     ) == 9
     assert first["said"] == [
         "nonfinite-input",
-        "GuardCB found nonfinite-input, and skipped 3 batches out of 12. Its report has more.",
+        "GuardCB found nonfinite-input, and skipped 3 batches out of 12. See learn.guard.report.",
     ]
 
 

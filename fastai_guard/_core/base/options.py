@@ -69,5 +69,6 @@ class Guard(Protocol):
     on_nonfinite: Literal["skip", "raise"]
     max_bad_batches: int
     rollback: bool
+    recover: bool
     ignore: frozenset[str]
     findings: list[Finding]

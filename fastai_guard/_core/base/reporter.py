@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MOST_FINDINGS', 'Reporter', 'say']
 
-# %% ../../../nbs/core/base/reporter.ipynb #d0ef8c77
+# %% ../../../nbs/core/base/reporter.ipynb #32f5a5d2
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import product
@@ -40,6 +41,7 @@ class Reporter:
     def __init__(self, guards: Sequence[Guard] = ()) -> None:
         self.guards = list(guards)
         self.first: dict[str, Finding] = {}  # the first finding of each code
+        self.repairs = deque[Finding](maxlen=MOST_FINDINGS)
         self.remedies: list[Callable[[Finding], None]] = []  # each may raise, to deal with a finding in its own way
         self.repair = guards[-1].repair if guards else True
         self.ignore = guards[-1].ignore if guards else frozenset()
@@ -62,6 +64,7 @@ class Reporter:
         for guard in self.guards:
             guard.findings += findings
             del guard.findings[:-MOST_FINDINGS]
+        self.repairs.extend(finding for finding in findings if finding.severity == "repaired")
         new = []
         for finding in findings:
             if finding.severity == "error" or finding.code not in self.first:

@@ -6,13 +6,14 @@
 __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'OPTIMIZER_FLAGS', 'DRAWN_INDICES', 'LOADER_DEVICE',
            'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'METRICS', 'SCALER_FIELDS', 'hook_tables',
            'buffer_table', 'unwrap', 'norms', 'flattened', 'copy_all', 'sparse_values', 'saved_result',
-           'memory_address', 'has_stock_dispatch', 'set_batch', 'drop_batch']
+           'memory_address', 'has_stock_dispatch', 'set_batch', 'run_epochs', 'drop_batch']
 
-# %% ../../../nbs/core/base/upstream.ipynb #17ee1f52
+# %% ../../../nbs/core/base/upstream.ipynb #25d80554
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from fastai.callback.core import CancelEpochException
 from fastai.learner import Learner
 from fastai.optimizer import Optimizer
 from torch import Tensor, nn
@@ -100,6 +101,13 @@ def has_stock_dispatch(learn: Learner) -> bool:
 def set_batch(learn: Learner, batch: Any) -> None:
     "Put `batch` on the model's device, and into `learn.xb` and `learn.yb`."
     learn._split(learn._set_device(batch))
+
+
+def run_epochs(learn: Learner, start: int) -> None:
+    "Run the epochs of the fit in progress, from number `start` on."
+    for epoch in range(start, learn.n_epoch):
+        learn.epoch = epoch
+        learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
 
 
 def drop_batch(learn: Learner) -> None:

@@ -107,6 +107,12 @@ class Step:
                 self.drop_gradients()
             self.stage = "done"
 
+    def forget_batch(self) -> None:
+        "The present batch has been undone, and will begin again."
+        if self.training:
+            self.batches, self.total = self.batches - 1, self.total - 1
+        self.stage = "between"
+
     @torch.no_grad()
     def drop_gradients(self) -> None:
         "Zero every gradient, those that are pending too."

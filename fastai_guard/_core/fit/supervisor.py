@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['running', 'Routes', 'Fit']
 
-# %% ../../../nbs/core/fit/supervisor.ipynb #1b575333
+# %% ../../../nbs/core/fit/supervisor.ipynb #b3634507
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -25,6 +25,8 @@ from .interrupts import Interrupts
 from .step import Stage, Step
 from .watcher import RunBatch, Watcher, answering
 from .wrapping import around, wrap_again
+from ..items.order import noting_order
+from ..state.callbacks import own_cbs
 from ..state.optimizers import copy_hypers
 
 # %% ../../../nbs/core/fit/supervisor.ipynb #3bfe32cd
@@ -97,6 +99,12 @@ class Fit:
             _after_failure(self, error)
             raise
 
+    def abandon_batch(self) -> None:
+        "An exception has cut the present batch short, and the fit is to go on. The callbacks are not told."
+        self.cleanup.autocast()
+        for hook in self.routes.before["after_cancel_batch"]:
+            hook()
+
     def clean(self) -> None:
         "Take away what the fit has left on the learner."
         _attempt(self, *self.cleanup.steps, self.step.drop_gradients)
@@ -164,15 +172,20 @@ def _one_batch(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwarg
         proceed = partial(watcher.around_batch, proceed)
     return proceed(*args)
 
-# %% ../../../nbs/core/fit/supervisor.ipynb #5d00b238
-def _wrap_loop(method: str, hook: Callable[[Watcher, Callable[[], None]], None]) -> None:
-    @around(method, again=True)
-    def loop(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-        proceed, fit = partial(stock, learn, *args, **kwargs), _supervising(learn)
-        for watcher in reversed(answering(fit.routes.watchers, hook) if fit else []):
-            proceed = partial(getattr(watcher, hook.__name__), proceed)
-        return proceed()
+# %% ../../../nbs/core/fit/supervisor.ipynb #c8ac545a
+def _run_inside(learn: Learner, hook: Callable[..., None], proceed: Callable[[], Any]) -> Any:
+    fit = _supervising(learn)
+    for watcher in reversed(answering(fit.routes.watchers, hook) if fit else []):
+        proceed = partial(getattr(watcher, hook.__name__), proceed)
+    return proceed()
 
 
-_wrap_loop("all_batches", Watcher.around_batches)
-_wrap_loop("_do_fit", Watcher.around_epochs)
+@around("_do_fit", again=True)
+def _all_epochs(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    return _run_inside(learn, Watcher.around_epochs, partial(stock, learn, *args, **kwargs))
+
+# %% ../../../nbs/core/fit/supervisor.ipynb #3c6d88b5
+@around("all_batches", again=True)
+def _all_batches(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    with noting_order(learn.dl if id(learn) in running or own_cbs(learn) else None):
+        return _run_inside(learn, Watcher.around_batches, partial(stock, learn, *args, **kwargs))

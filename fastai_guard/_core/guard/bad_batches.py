@@ -30,7 +30,7 @@ def _many_skipped(skipped: int, batches: int, example: Finding) -> Finding:
 class BadBatchWatcher(Watcher):
     "Applies the guard's options to bad batches, and counts them."
 
-    in_fit = in_epoch = 0
+    in_epoch = 0
 
     def __init__(self, fit: Fit, divergence: DivergenceWatcher) -> None:
         super().__init__(fit)
@@ -46,7 +46,7 @@ class BadBatchWatcher(Watcher):
             if weights_to_blame(self.divergence.trend, culprit):
                 self.divergence.diverge("the weights have blown up", fact_of(culprit))
             raise self.reporter.error(noted(culprit, "the batch was undone, so the model is as it was before it"))
-        self.in_fit, self.in_epoch = self.in_fit + 1, self.in_epoch + 1
+        self.in_epoch += 1
         if len(self.skips.run) >= self.guard.max_bad_batches or self.in_epoch >= self.learn.n_iter:
             self.give_up(culprit)
         self.reporter.report(
@@ -62,6 +62,9 @@ class BadBatchWatcher(Watcher):
         if self.fit.step.taken:
             code, state = "nonfinite-input", "the model is as it was after its last good step"
         raise self.reporter.error(noted(culprit, f"{run} were not finite, so the fit has stopped; {state}", code=code))
+
+    def went_back(self) -> None:
+        self.in_epoch = 0
 
     @before_callbacks("after_epoch")
     def count_epoch(self) -> None:

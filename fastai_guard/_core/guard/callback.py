@@ -5,56 +5,20 @@
 # %% auto #0
 __all__ = ['GuardCB']
 
-# %% ../../../nbs/core/guard/callback.ipynb #cf6bbe48
+# %% ../../../nbs/core/guard/callback.ipynb #153a0311
 from collections.abc import Iterable
 from typing import Literal
 
 from ..base.findings import Finding
-from ..base.options import known_codes, refuse_unknown, require_count, require_flag
+from ..base.options import known_codes, known_options_only, require_count, require_flag
 from ..base.report import Report
 from ..fit.callback import SupervisingCallback
 from ..fit.supervisor import Fit
 from ..fit.watcher import Watcher
-from .bad_batches import BadBatchWatcher
-from .bypass import BypassWatcher
-from .divergence import DivergenceWatcher
-from .items import LabelOrderWatcher, ScaleWatcher
-from .labels import LabelWatcher
-from .learning import LearningWatcher
-from .loss import LossWatcher, OneClassWatcher
-from .loss_scale import LossScaleWatcher
-from .metrics import MetricWatcher, TrackerWatcher
-from .rollback import RollbackWatcher
-from .screening import ScreenWatcher
-from .setup import setup_watchers
-from .skipping import SkipWatcher
-from .start_epoch import StartEpochWatcher
-from .summary import SummaryWatcher
-from .trend import TrendWatcher
-from .validation import ValidationWatcher
+from .watchers import plain_watchers, recovering_watchers
 from ..items.positions import loaders_of
 from ..items.showing import drawers
 from ..state.snapshot import Snapshot
-
-# %% ../../../nbs/core/guard/callback.ipynb #8235fe7c
-def _guard_watchers(fit: Fit) -> list[Watcher]:
-    labels = LabelWatcher(fit)
-    screen = ScreenWatcher(fit, labels)
-    skips, trend = SkipWatcher(fit, screen), TrendWatcher(fit, screen)
-    rollback = RollbackWatcher(fit, trend)
-    divergence = DivergenceWatcher(fit, skips, rollback)
-    bad_batches = BadBatchWatcher(fit, divergence)
-    loss = LossWatcher(fit)
-    learning = LearningWatcher(fit, screen, loss)
-    return [
-        *(labels, screen, skips, BypassWatcher(fit, screen)),
-        *(divergence, ValidationWatcher(fit, screen, divergence), bad_batches),
-        *(trend, LossScaleWatcher(fit, trend), rollback),
-        *setup_watchers(fit),
-        *(loss, OneClassWatcher(fit, loss), learning, MetricWatcher(fit, loss), TrackerWatcher(fit)),
-        *(ScaleWatcher(fit), LabelOrderWatcher(fit)),
-        *(StartEpochWatcher(fit), SummaryWatcher(fit, bad_batches)),
-    ]
 
 # %% ../../../nbs/core/guard/callback.ipynb #56501888
 class GuardCB(SupervisingCallback):
@@ -62,8 +26,10 @@ class GuardCB(SupervisingCallback):
 
     name, _is_guard = "guard", True
     discarded: Snapshot | None = None
+    recover = False  # for guards that were pickled before there was this option
     _stateattrs = ("discarded",)  # left out of copies
 
+    @known_options_only
     def __init__(
         self,
         *,
@@ -72,16 +38,18 @@ class GuardCB(SupervisingCallback):
         max_bad_batches: int = 10,  # Stop after this many in a row
         rollback: bool = True,  # Keep a copy of the last good epoch in host memory, to go back to
         ignore: str | Iterable[str] = (),  # Codes whose checks do nothing
-        **unknown: object,
+        recover: bool = False,  # Finish the run: lower a rate that is too high, leave out bad rows, split a large batch
     ) -> None:
-        refuse_unknown("GuardCB", unknown, "repair, on_nonfinite, max_bad_batches, rollback and ignore")
         if on_nonfinite not in ("skip", "raise"):
             raise ValueError(f"on_nonfinite must be 'skip' or 'raise'; got {on_nonfinite!r}.")
         require_count("max_bad_batches", max_bad_batches)
         require_flag("repair", repair)
         require_flag("rollback", rollback)
+        require_flag("recover", recover)
+        if recover and not (repair and rollback and on_nonfinite == "skip"):
+            raise ValueError("recover=True cannot go with repair=False, rollback=False or on_nonfinite='raise'.")
         self.repair, self.on_nonfinite, self.max_bad_batches = repair, on_nonfinite, max_bad_batches
-        self.rollback, self.ignore = rollback, known_codes(ignore)
+        self.rollback, self.ignore, self.recover = rollback, known_codes(ignore), recover
         self.findings: list[Finding] = []
 
     @property
@@ -90,4 +58,4 @@ class GuardCB(SupervisingCallback):
         return Report(self.findings, drawers=drawers(loaders_of(self.learn)) if self.learn else {})
 
     def _watchers(self, fit: Fit) -> list[Watcher]:
-        return _guard_watchers(fit)
+        return recovering_watchers(fit) if self.recover else plain_watchers(fit)

@@ -52,9 +52,12 @@ class DivergenceWatcher(Watcher):
     def start(self) -> None:
         self.on_purpose = set(nonfinite(network.weights(self.learn)))
 
+    def finding(self, fact: str, *notes: str) -> Finding:
+        return _diverged(self.rollback, fact, *notes)
+
     def diverge(self, fact: str, *notes: str) -> None:
         "Raise, unless the code is ignored."
-        self.reporter.report([_diverged(self.rollback, fact, *notes)])
+        self.reporter.report([self.finding(fact, *notes)])
 
     def broken_weights(self) -> str:
         "The fact, if this fit has made any weight non-finite."
@@ -72,14 +75,19 @@ class DivergenceWatcher(Watcher):
         if (run := self.skips.run) and weights_to_blame(self.trend, run[-1]):
             self.diverge("the last batches of the epoch were not finite", fact_of(run[-1]))
 
-    def interrupted(self, error: BaseException) -> None:
+    def cause_of(self, error: BaseException) -> str:
+        "The fact, if the fit had diverged when `error` ended it."
         if isinstance(error, GuardError) or not self.fit.step.total or not self.reporter.wants("diverged"):
-            return
+            return ""
         good, may_be_numerical = self.trend.screen.last_good, numerics.is_numerical(error) or isinstance(error, Warning)
         if fact := self.broken_weights():
-            self.verdict = _diverged(self.rollback, fact)
-        elif may_be_numerical and good and self.fit.step.taken and numerics.fails_now(self.learn, good):
-            self.verdict = _diverged(self.rollback, "the model fails on a batch that was good before")
+            return fact
+        fails = may_be_numerical and good and self.fit.step.taken and numerics.fails_now(self.learn, good)
+        return "the model fails on a batch that was good before" if fails else ""
+
+    def interrupted(self, error: BaseException) -> None:
+        if fact := self.cause_of(error):
+            self.verdict = self.finding(fact)
 
     def failed(self, error: BaseException) -> None:
         if self.verdict or (isinstance(error, GuardError) and error.code == "diverged"):

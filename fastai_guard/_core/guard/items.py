@@ -5,23 +5,15 @@
 # %% auto #0
 __all__ = ['MOST_BATCHES', 'ENOUGH_ROWS', 'ScaleWatcher', 'LabelOrderWatcher']
 
-# %% ../../../nbs/core/guard/items.ipynb #96d2e969
-from collections.abc import Callable
-from typing import Any
-
-from fastai.learner import Learner
+# %% ../../../nbs/core/guard/items.ipynb #3cdc3622
 from torch import Tensor
 
 from ..base.tensors import tensors_in
 from ..checks.registry import faults
 from ..checks.split_shift import FirstBatches, Sample, joined, sample_of
 from ..checks.unshuffled import EpochLabels, keeps_dataset_order, label_candidates
-from ..fit.callback import guards_of
 from ..fit.events import before_callbacks
-from ..fit.supervisor import running
 from ..fit.watcher import Watcher
-from ..fit.wrapping import around
-from ..items.order import noting_order
 from ..items.positions import batch_size
 
 # %% ../../../nbs/core/guard/items.ipynb #6d590178
@@ -70,9 +62,3 @@ class LabelOrderWatcher(Watcher):
             scores_classes = pred is not None and pred.ndim == 2 and pred.shape[1] > 1
             self.reporter.report(faults(EpochLabels(self.learn, self.candidates, scores_classes), self.reporter))
             self.is_on, self.candidates = False, []
-
-# %% ../../../nbs/core/guard/items.ipynb #4f0ff4ad
-@around("all_batches", again=True)
-def _all_batches(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-    with noting_order(learn.dl if id(learn) in running or guards_of(learn) else None):
-        return stock(learn, *args, **kwargs)

@@ -82,7 +82,7 @@ class LabelWatcher(Watcher):
         elif self._needs_shield():
             self.shield = KernelShield(may_wait=self.learn.training and self.fit.step.total <= 2).__enter__()
 
-    @before_callbacks("after_loss", "after_batch")
+    @before_callbacks("after_loss", "after_cancel_batch")
     def after_loss(self) -> None:
         if shield := self.shield:
             self.calls = shield.calls

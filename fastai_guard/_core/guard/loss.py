@@ -51,7 +51,7 @@ class LossWatcher(Watcher):
         if not self.is_done and self.learn.training and self.learn.yb:
             self.listener.start()
 
-    @before_callbacks("after_loss", "after_batch")
+    @before_callbacks("after_loss", "after_cancel_batch")
     def stop_listening(self) -> None:
         self.calls = self.listener.stop()
 

@@ -5,15 +5,13 @@
 # %% auto #0
 __all__ = ['LOWEST_SCALE', 'LossScaleWatcher']
 
-# %% ../../../nbs/core/guard/loss_scale.ipynb #7f2b9b57
-import torch
-
+# %% ../../../nbs/core/guard/loss_scale.ipynb #0be0220e
 from ..base.findings import Finding, noted
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.supervisor import Fit
 from ..fit.watcher import Watcher
 from .divergence import circumstances
-from .screening import scaler_of
+from .screening import scale_of, scaler_of
 from .trend import TrendWatcher
 
 # %% ../../../nbs/core/guard/loss_scale.ipynb #ced19d7d
@@ -33,7 +31,7 @@ class LossScaleWatcher(Watcher):
     def read_scale(self) -> None:
         verdict = self.trend.screen.verdict
         if verdict.overflowed and not verdict.culprit and (scaler := scaler_of(self.learn)):
-            self.scale = scaler.get_scale() if isinstance(scaler, torch.amp.GradScaler) else scaler.loss_scale
+            self.scale = scale_of(scaler)
             if self.scale < LOWEST_SCALE:
                 self.collapse()
 

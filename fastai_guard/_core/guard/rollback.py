@@ -47,12 +47,15 @@ class RollbackWatcher(Watcher):
             for watcher in self.fit.routes.watchers if self.is_wanted else ():
                 watcher.rollback_renewed()
 
+    def new_copy(self) -> Rollback:
+        return Rollback(self.learn)
+
     def take(self, point: str) -> None:
         try:
             if self.copy:
                 self.copy.renew()
             else:
-                self.copy = Rollback(self.learn)
+                self.copy = self.new_copy()
             self.point = point
         except GuardError as error:
             self.is_wanted = False

@@ -41,6 +41,7 @@ class SkipWatcher(Watcher):
 
     last_loss = 0.0  # of a good batch
     is_skipping = False
+    skipped = 0  # batches in this fit
 
     def __init__(self, fit: Fit, screen: ScreenWatcher) -> None:
         super().__init__(fit)
@@ -64,19 +65,23 @@ class SkipWatcher(Watcher):
 
     def undo(self) -> None:
         "Undo the present training batch."
+        loses_gradients = self.fit.step.training and self.fit.step.stage == "backward"
         self.fit.step.undo()
         for table, name, before in self.averages:
             if not is_finite(table.get(name)):
                 table[name] = before
         for cb in self.learn.cbs:
-            if isinstance(cb, GradientAccumulation):
+            if loses_gradients and isinstance(cb, GradientAccumulation):
                 cb.count = 0
+
+    def went_back(self) -> None:
+        self.run = []
 
     def cancel(self) -> NoReturn:
         "Go on to the next batch."
         self.learn.loss = torch.tensor(self.last_loss, device=self.learn.loss.device)
         vars(self.learn).setdefault("smooth_loss", self.learn.loss.cpu())
-        self.is_skipping = True
+        self.is_skipping, self.skipped = True, self.skipped + 1
         raise CancelBatchException
 
     def muted(self, event: str) -> Sequence[Callback]:

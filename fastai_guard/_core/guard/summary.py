@@ -5,28 +5,49 @@
 # %% auto #0
 __all__ = ['SummaryWatcher']
 
-# %% ../../../nbs/core/guard/summary.ipynb #cd33776d
+# %% ../../../nbs/core/guard/summary.ipynb #5d445326
+from collections.abc import Callable, Iterable
+
+from fastai.callback.core import Callback
 from fastai.torch_core import rank_distrib
 
-from ..base.findings import counted
+from ..base.findings import Finding, counted
+from ..base.origins import is_fastais
 from ..fit.supervisor import Fit
 from ..fit.watcher import Watcher
-from .bad_batches import BadBatchWatcher
+from .recovery.left_out import LeftOutWatcher
+from .skipping import SkipWatcher
+
+# %% ../../../nbs/core/guard/summary.ipynb #0243b584
+def _account(repairs: Iterable[Finding]) -> list[str]:
+    "What recovery has done and what to change, from the latest finding of each kind."
+    latest = {(finding.code, finding.evidence.get("split")): finding for finding in repairs}
+    return [f"{finding}" for finding in latest.values()]
 
 # %% ../../../nbs/core/guard/summary.ipynb #6eea4335
 class SummaryWatcher(Watcher):
     "Names the codes of a fit's findings, and counts its skipped batches."
 
-    def __init__(self, fit: Fit, bad_batches: BadBatchWatcher) -> None:
+    def __init__(self, fit: Fit, skips: SkipWatcher, left_out: LeftOutWatcher | None) -> None:
         super().__init__(fit)
-        self.bad_batches = bad_batches
+        self.skips, self.left_out = skips, left_out
 
     def start(self) -> None:
-        self.fit.exits.callback(self.log)
+        # After a fit with a CSVLogger, fastai leaves a finished callback's method in `learn.logger`.
+        is_stale = isinstance(owner := getattr(self.learn.logger, "__self__", None), Callback) and is_fastais(
+            type(owner)
+        )
+        self.fit.exits.callback(self.log, print if is_stale else self.learn.logger)
 
-    def log(self) -> None:
+    def last_line(self) -> str:
+        line = f"GuardCB found {', '.join(self.reporter.first)}"
+        if self.skips.skipped:
+            line += f", and skipped {counted(self.skips.skipped, 'batch', 'batches')} out of {self.fit.step.total}"
+        if self.left_out and self.left_out.validated_on:
+            line += f". The validation loss and the metrics come from {self.left_out.validated_on}"
+        return f"{line}. See learn.guard.report."
+
+    def log(self, logger: Callable[[str], object]) -> None:
         if self.reporter.first and not rank_distrib():
-            skipped = f"{counted(self.bad_batches.in_fit, 'batch', 'batches')} out of {self.fit.step.total}"
-            self.learn.logger(
-                f"GuardCB found {', '.join(self.reporter.first)}, and skipped {skipped}. Its report has more."
-            )
+            for line in [*(_account(self.reporter.repairs) if self.left_out else ()), self.last_line()]:
+                logger(line)

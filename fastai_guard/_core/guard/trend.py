@@ -67,9 +67,14 @@ class TrendWatcher(Watcher):
             if len(self.first) < FIRST_BATCHES:
                 self.first.append(loss)
 
+    def went_back(self) -> None:
+        self.recent.clear()
+        if not self.learn.train_iter:
+            self.first.clear()
+
     def has_blown_up(self) -> bool:
         "Whether the latest losses are far above the first."
-        return bool(self.first) and not fmean(self.recent) <= loss_limit(self.first)
+        return bool(self.first and self.recent) and not fmean(self.recent) <= loss_limit(self.first)
 
     def has_grown(self, size: float) -> bool:
         return size > 100 * max(self.size or 0.0, 1.0)
@@ -77,6 +82,10 @@ class TrendWatcher(Watcher):
     def looks_wrecked(self) -> bool:
         "Whether the loss or the weights are out of bounds now."
         return self.has_blown_up() or self.has_grown(_weight_size(self.fit.step.params))
+
+    def is_wrecked(self) -> bool:
+        "Whether both are."
+        return self.has_blown_up() and self.has_grown(_weight_size(self.fit.step.params))
 
     @before_callbacks("after_epoch")
     def judge_epoch(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ValidationWatcher']
 
-# %% ../../../nbs/core/guard/validation.ipynb #92425962
+# %% ../../../nbs/core/guard/validation.ipynb #8ce4541a
 import math
 
 from fastai.learner import Learner
@@ -31,6 +31,8 @@ def _summed_up(learn: Learner, same: list[Finding], batches: int) -> Finding:
 class ValidationWatcher(Watcher):
     "Collects the bad validation batches of an epoch."
 
+    culprit: Finding | None = None  # of the present batch
+
     def __init__(self, fit: Fit, screen: ScreenWatcher, divergence: DivergenceWatcher) -> None:
         super().__init__(fit)
         self.screen, self.divergence = screen, divergence
@@ -44,10 +46,18 @@ class ValidationWatcher(Watcher):
     def read_loss(self) -> None:
         if self.learn.training or not len(self.learn.yb):
             return
-        self.batches += 1
-        if not math.isfinite(self.screen.read()[0]):
-            if culprit := culprit_on_any_rank(self.fit, BadBatch(self.learn, self.screen.raw)):
-                self.bad.append(culprit)
+        is_finite = math.isfinite(self.screen.read()[0])
+        self.culprit = None if is_finite else culprit_on_any_rank(self.fit, BadBatch(self.learn, self.screen.raw))
+
+    @before_callbacks("after_batch")
+    def count(self) -> None:
+        if not self.learn.training and len(self.learn.yb):
+            self.batches += 1
+            self.bad += [self.culprit] if self.culprit else []
+        self.culprit = None
+
+    def went_back(self) -> None:
+        self.begin()
 
     @before_callbacks("after_epoch", "after_cancel_fit")
     def judge(self) -> None:
