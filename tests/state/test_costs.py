@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import simdevice
 import torch
+from apps import APPS, build
 from fastai.callback.core import Callback
 from fastai.callback.hook import hook_output
 from fastai.data.core import DataLoaders
@@ -255,6 +256,36 @@ def test_a_frozen_weight_that_is_edited_through_data_is_copied_again(edit, devic
     assert not differing(edited, weights(learn))
     first.restore()
     assert not differing(before, weights(learn))
+
+
+def test_a_renewed_rollback_follows_parts_that_come_and_go():
+    learn = make()
+    learn.model.scale, learn.model.stats = (dropped := torch.zeros(1)), {"sums": [torch.zeros(1)]}
+    rollback = Rollback(learn)
+    learn.model.scale, learn.model.extra = torch.ones(1), nn.Linear(1, 1)
+    rollback.renew()
+    learn.model.stats, before = {"sums": [torch.ones(1)]}, weights(learn)
+    rollback.renew()
+    for tensor in (dropped, learn.model.scale, learn.model.stats["sums"][0], learn.model.extra.bias):
+        tensor.data.fill_(7)
+    rollback.restore()
+    assert [t.item() for t in (dropped, learn.model.scale, *learn.model.stats["sums"])] == [7, 1, 1]
+    assert not differing(before, weights(learn))
+
+
+@pytest.mark.parametrize("app", APPS)
+def test_a_renewed_rollback_holds_what_a_new_one_would(app):
+    def compare(cb):
+        if not held:
+            held.append(Rollback(learn))
+        held[0].renew()
+        renewed, new = held[0]._capture, Rollback(learn)._capture
+        same.append((renewed.records.keys(), renewed.tensors.keys()) == (new.records.keys(), new.tensors.keys()))
+
+    held, same = [], []
+    learn = build(app, cbs=[Callback(after_epoch=compare)])
+    learn.fit(3)
+    assert same == [True, True, True]
 
 
 def test_a_rollback_follows_edits_to_tables_and_arrays():

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Capture', 'restore']
 
-# %% ../../../nbs/core/state/capture.ipynb #0fb257be
+# %% ../../../nbs/core/state/capture.ipynb #fba15501
+from dataclasses import replace
 from typing import Any
 
+import torch
 from fastai.learner import Learner
 from torch import Tensor
 
@@ -18,7 +20,7 @@ from .generators import global_generators
 from .memory import room_for
 from .optimizers import core, held
 from .records import ObjectRecord, Record
-from .scan import Scan, Scope, portable, scan
+from .scan import Scan, Scope, portable, rescan, scan
 
 # %% ../../../nbs/core/state/capture.ipynb #32e4e310
 def _stepped(opt: Any) -> set[int]:
@@ -42,13 +44,15 @@ class Capture:
 
     records: dict[int, Record]
     tensors: dict[int, SavedTensor]
+    outline: list[int]
 
     def __init__(self, learn: Learner, scope: Scope, gradients: bool, earlier: "Capture | None" = None) -> None:
-        found = scan(scope, earlier.records if earlier else {})
-        self.records, self.roots = found.records, list(map(id, scope.roots))
+        self.outline, self.roots = scope.outline(), list(map(id, scope.roots))
+        found = _scan_after(earlier, scope) if earlier else scan(scope)
+        self.records = found.records
         objects = [record for record in found.records.values() if type(record) is ObjectRecord]
-        self.lazy = [record.thing for record in objects if is_lazy_module(record.thing)]
-        self.devices = network.devices(learn)
+        self.lazy: list[Any] = [record.thing for record in objects if is_lazy_module(record.thing)]
+        self.devices: set[torch.device] = earlier.devices if earlier else network.devices(learn)
         self.generators = {name: generator.get() for name, generator in global_generators(self.devices).items()}
         tensors = _to_copy(found, objects, gradients)
         plan = CopyPlan(tensors, _stepped(learn.opt), earlier.tensors if earlier else {})
@@ -67,6 +71,13 @@ class Capture:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"records": portable(self.records, self.roots)}
+
+# %% ../../../nbs/core/state/capture.ipynb #debcbdf9
+def _scan_after(earlier: Capture, scope: Scope) -> Scan:
+    tensors = {key: t for key, saved in earlier.tensors.items() if (t := saved.live()) is not None}
+    is_alike = not earlier.lazy and earlier.outline == scope.outline() and len(tensors) == len(earlier.tensors)
+    found = rescan(scope, Scan(earlier.records, tensors)) if is_alike else None
+    return found or scan(replace(scope, earlier=earlier.records))
 
 # %% ../../../nbs/core/state/capture.ipynb #3d3f9a4f
 def _put_back_tensors(saved: dict[int, SavedTensor], move_back: bool) -> dict[int, Tensor]:

@@ -128,7 +128,7 @@ def parts_of(thing: Any, zone: Zone) -> list[Any]:
         passed_over = BY_REFERENCE | scratch_fields(thing)
         return with_state([value for name, value in fields(thing).items() if name not in passed_over])
     if kind is Kind.CONTAINER or isinstance(thing, tuple):
-        return with_state(items_of(thing)) if thing and has_parts(thing, zone) and not is_table(thing) else []
+        return with_state(items_of(thing)) if len(thing) and has_parts(thing, zone) and not is_table(thing) else []
     if kind is Kind.BUNDLE:
         return with_state([thing.func, thing.args, thing.keywords] if isinstance(thing, partial) else [thing.__self__])
     return []

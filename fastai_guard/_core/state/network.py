@@ -97,9 +97,11 @@ def will_move(learn: Learner) -> bool:
 def _replica_devices(learn: Learner) -> set[torch.device]:
     "The GPUs that run copies of the model under `DataParallel`, which `to_parallel` puts on only for a fit."
     wrappers = [m for m in learn.model.modules() if isinstance(m, nn.DataParallel)]
-    wrappers += [vars(learn)["parallel_trainer"]] if "parallel_trainer" in vars(learn) else []
-    lists = [range(torch.cuda.device_count()) if w.device_ids is None else w.device_ids for w in wrappers]
-    return {torch.device("cuda", n) if isinstance(n, int) else torch.device(n) for ids in lists for n in ids}
+    found = {torch.device(m.src_device_obj.type, n) for m in wrappers for n in m.device_ids}
+    if (trainer := vars(learn).get("parallel_trainer")) and torch.cuda.device_count():
+        ids = range(torch.cuda.device_count()) if trainer.device_ids is None else trainer.device_ids
+        found |= {torch.device("cuda", n) if isinstance(n, int) else torch.device(n) for n in ids}
+    return found
 
 
 def devices(learn: Learner) -> set[torch.device]:

@@ -152,7 +152,7 @@ def has_contents(container: Any, items: Any) -> bool:
     "Whether `container` still holds the very objects that `contents` found in it."
     if len(container) != len(items) or not all(map(operator.is_, container, items)):
         return False
-    return not isinstance(items, dict) or all(map(operator.is_, container.values(), items.values()))
+    return type(items) is not dict or all(map(operator.is_, container.values(), items.values()))
 
 
 def refill(container: Any, items: Any) -> None:

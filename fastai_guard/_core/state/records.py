@@ -6,7 +6,7 @@
 __all__ = ['Tensors', 'Record', 'GeneratorRecord', 'ArrayRecord', 'holds_snapshot', 'ContainerRecord', 'LogRecord', 'TableRecord',
            'TensorId', 'ObjectRecord', 'class_to_restore', 'record_of', 'remember_all']
 
-# %% ../../../nbs/core/state/records.ipynb #eb07c482
+# %% ../../../nbs/core/state/records.ipynb #2176f6ff
 import operator
 from collections.abc import Callable, Iterable, Mapping, Set
 from functools import reduce
@@ -30,6 +30,7 @@ from fastai_guard._core.state.graph import (
 )
 from .memory import room_for
 from fastai_guard._core.state.objects import (
+    CONTAINERS,
     Kind,
     contents,
     fields,
@@ -57,7 +58,11 @@ class Record:
 
     def is_current(self) -> bool:
         "Whether the object is as it was recorded."
-        return kind_of(type(self.thing)) is Kind.BUNDLE
+        return not issubclass(type(self.thing), CONTAINERS) or has_contents(parts_of(self.thing, self.zone), self.parts)
+
+    def again(self) -> "Record":
+        "A record of the object as it is now."
+        return record_of(self.thing, self.zone)
 
     def restore(self, tensors: Tensors) -> None:
         "Put the object back as it was recorded."
@@ -70,6 +75,9 @@ class GeneratorRecord(Record):
 
     def __init__(self, thing: Any, zone: Zone) -> None:
         self.thing, self.zone, self.parts, self.state = thing, zone, [], state_of(thing).get()
+
+    def is_current(self) -> bool:
+        return False
 
     def restore(self, tensors: Tensors) -> None:
         state_of(self.thing).set(self.state)
@@ -124,6 +132,12 @@ class LogRecord(Record):
 
     def __init__(self, thing: list[Any], zone: Zone) -> None:
         self.thing, self.zone, self.parts, self.length = thing, zone, [], len(thing)
+
+    def is_current(self) -> bool:
+        return len(self.thing) == self.length
+
+    def again(self) -> Record:
+        return LogRecord(self.thing, self.zone)
 
     def restore(self, tensors: Tensors) -> None:
         del self.thing[self.length :]
@@ -204,7 +218,11 @@ class ObjectRecord(Record):
         return values
 
     def is_current(self) -> bool:
-        return type(self.thing) is self.cls and has_contents(self._read(), self.values)
+        live = self._read() if self.left_alone or slots(self.cls) or not self.values else vars(self.thing)
+        return type(self.thing) is self.cls and has_contents(live, self.values)
+
+    def again(self) -> Record:
+        return ObjectRecord(self.thing, self.zone, self.left_alone) if self.left_alone else super().again()
 
     def let_go(self, tensor_ids: Set[int]) -> None:
         "Refer to the tensors with these ids by their ids."
