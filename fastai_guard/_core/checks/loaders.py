@@ -5,15 +5,28 @@
 # %% auto #0
 __all__ = ['empty_loader', 'used_up']
 
-# %% ../../../nbs/core/checks/loaders.ipynb #eb582eb1
+# %% ../../../nbs/core/checks/loaders.ipynb #b40f2818
 from collections.abc import Iterator
+from typing import Any
 
 from fastai.data.load import DataLoader
+from fastai.learner import Learner
 
-from ..base.findings import Fault, Finding, counted
+from ..base.findings import Fault, Finding, counted, noted
 from .moments import EpochStart, Inspection, NoBatches, WithoutBatch
 from .registry import check
 from ..items.positions import batch_size, length
+
+# %% ../../../nbs/core/checks/loaders.ipynb #716a1fdf
+def _no_batch_fix(learn: Learner, loader: Any, rows: int | None) -> tuple[str, str]:
+    "A note on why `loader` has no batch, and the fix."
+    if not any(length(getattr(each, "dataset", each)) for each in learn.dls.loaders):
+        note = "no loader has any data, which is how export leaves a learner"
+        return note, "learn.dls = dls  # after load_learner, build the DataLoaders again and attach them"
+    if rows and getattr(loader, "drop_last", False):
+        fix = f"learn.dls.train.bs = {rows}" if isinstance(loader, DataLoader) else f"Build it with batch_size={rows}."
+        return "drop_last drops the one batch that there is, since it is not full", fix
+    return "", "Check the path, the filters and the split that made the training set."
 
 # %% ../../../nbs/core/checks/loaders.ipynb #af80f341
 @check("empty-loader")
@@ -22,20 +35,14 @@ def empty_loader(at: EpochStart | WithoutBatch | Inspection) -> Iterator[Fault]:
     loader = at.loader if isinstance(at, EpochStart) else at.learn.dls.train
     if length(loader) != 0:
         return
-    rows, bs, drops = (
-        length(getattr(loader, "dataset", loader)),
-        batch_size(loader),
-        getattr(loader, "drop_last", False),
-    )
+    rows, bs = length(getattr(loader, "dataset", loader)), batch_size(loader)
+    drops = getattr(loader, "drop_last", False)
     message = f"The training loader has no batch: {counted(rows or 0, 'row')}, bs={bs}, drop_last={drops}."
-    fix = "Check the path, the filters and the split that made the training set."
-    if isinstance(loader, DataLoader) and hasattr(loader, "seq_len"):  # its rows are slices of one long text
-        message = f"The training loader has no batch: its texts have too few tokens for bs={bs}."
+    note, fix = _no_batch_fix(at.learn, loader, rows)
+    if isinstance(loader, DataLoader) and hasattr(loader, "seq_len") and length(loader.dataset):  # one long text
+        message, note = f"The training loader has no batch: its texts have too few tokens for bs={bs}.", ""
         fix = "Build the loaders with a smaller bs, or with more text."
-    elif rows and drops:
-        message += "\ndrop_last drops the one batch that there is, since it is not full"
-        fix = f"learn.dls.train.bs = {rows}" if isinstance(loader, DataLoader) else f"Build it with batch_size={rows}."
-    yield Finding("empty-loader", "error", message, {"rows": rows, "bs": bs, "drop_last": drops}, fix)
+    yield noted(Finding("empty-loader", "error", message, {"rows": rows, "bs": bs, "drop_last": drops}, fix), note)
 
 # %% ../../../nbs/core/checks/loaders.ipynb #799c25a7
 @check("empty-loader")

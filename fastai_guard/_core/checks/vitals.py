@@ -54,7 +54,7 @@ class Vitals(NamedTuple):
 def vitals(learn: Learner, xb: Sequence[Any]) -> Vitals:
     "Run the model on `xb` and measure it. The model and the random generators are left as they were."
     with torch.no_grad():
-        calls = trace(learn, xb, _units)
+        calls = trace(learn, xb, _units).calls
     layers = [call for call in calls if isinstance(call.module, LAYERS)]
     hidden = [
         (units.dead, call.name)

@@ -19,7 +19,7 @@ from fastcore.basics import first
 from fastcore.foundation import L
 
 from ..base.reporter import Reporter
-from ..checks import wiring
+from ..checks import freezing
 from ..checks.moments import Crash
 from ..fit.call import Call, calls, registered
 from ..fit.callback import SupervisingCallback, guards_of, is_own, own_cbs_added
@@ -102,7 +102,7 @@ def _substitute_for(cbs: L) -> Substitute | None:
 # %% ../../../nbs/core/guard/fitting.ipynb #e91d5495
 @around("fit")
 def _fit(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-    frozen, outer = wiring.frozen_with_grad(learn.opt), running.get(id(learn))
+    frozen, outer = freezing.frozen_with_grad(learn.opt), running.get(id(learn))
     arguments = None if outer and outer.blocks_writes() else _bound(stock, learn, args, kwargs)
     try:
         if arguments is None:
@@ -114,7 +114,7 @@ def _fit(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any
                 stack.enter_context(_calling(learn, Call("fit", dict(arguments))))
             return _supervise(stock, learn, others, arguments)
     finally:
-        wiring.note_frozen(learn.opt, frozen)
+        freezing.note_frozen(learn.opt, frozen)
 
 # %% ../../../nbs/core/guard/fitting.ipynb #91991f1f
 @around("add_cb")

@@ -22,7 +22,7 @@ from torch import nn
 from ..base.findings import GuardError, noted
 from ..base.origins import is_fastais
 from ..base.signals import to_the_end
-from ..checks import loaded, wiring
+from ..checks import freezing, loaded
 from ..checks.moments import Loaded, WithoutBatch
 from ..checks.registry import faults
 from ..checks.saved_models import LoadFailed, WeightsLoaded, misfits
@@ -109,7 +109,7 @@ def _check_loaded(learn: Learner) -> None:
 @contextmanager
 def _optimizer_watched(learn: Learner) -> Iterator[None]:
     is_guarded, is_temporary = bool(guards_of(learn)), learn.opt is None
-    if is_temporary and is_guarded and any(wiring.all_frozen(WithoutBatch(learn))):
+    if is_temporary and is_guarded and any(freezing.all_frozen(WithoutBatch(learn))):
         with contextmanager(replacing_yield)(learn, "opt", SimpleNamespace(load_state_dict=noop)):
             yield
         return

@@ -9,7 +9,7 @@ __all__ = ['SetupWatcher', 'gradients_may_move', 'FirstStepWatcher', 'EpochWatch
 from fastai.learner import Learner
 
 from ..base.findings import code_of
-from ..checks import loaded, wiring
+from ..checks import freezing, loaded
 from fastai_guard._core.checks.moments import (
     DetachedLoss,
     EpochEnd,
@@ -41,7 +41,7 @@ class SetupWatcher(Watcher):
         self.reporter.report(faults(at, self.reporter), self.fit.ranks)
 
     def start(self) -> None:
-        self.was_on, self.frozen = network.model_device(self.learn), wiring.frozen_with_grad(self.learn.opt)
+        self.was_on, self.frozen = network.model_device(self.learn), freezing.frozen_with_grad(self.learn.opt)
         self.check(Setup(self.learn))
         if self.fit.ranks.size > 1:
             self.check(WithoutBatch(self.learn))
