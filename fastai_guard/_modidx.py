@@ -1387,6 +1387,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                'fastai_guard/_core/checks/split_leak.py'),
                                                       'fastai_guard._core.checks.split_leak._chance_of_agreeing': ( 'core/checks/split_leak.html#_chance_of_agreeing',
                                                                                                                     'fastai_guard/_core/checks/split_leak.py'),
+                                                      'fastai_guard._core.checks.split_leak._chances_of_near_match': ( 'core/checks/split_leak.html#_chances_of_near_match',
+                                                                                                                       'fastai_guard/_core/checks/split_leak.py'),
                                                       'fastai_guard._core.checks.split_leak._confirmed': ( 'core/checks/split_leak.html#_confirmed',
                                                                                                            'fastai_guard/_core/checks/split_leak.py'),
                                                       'fastai_guard._core.checks.split_leak._detail': ( 'core/checks/split_leak.html#_detail',

@@ -164,6 +164,15 @@ def test_the_one_pair_of_equal_flowers_in_iris_is_no_leak():
     assert list(start(lambda: on_table(df, "target", splits=splits)).check_data()) == []
 
 
+def test_rows_that_agree_because_their_columns_move_together_are_no_leak():
+    "Each week has its eight prices, and a tenth of the customers are new, with a loyalty of 0.5."
+    rng = np.random.default_rng(0)
+    df = pd.DataFrame(rng.random((150, 8))[rng.integers(150, size=1500)], columns=list("abcdefgh"))
+    df["loyalty"] = np.where(rng.random(1500) < 0.1, 0.5, rng.random(1500))
+    df["bought"] = rng.choice(["this", "that"], 1500)
+    assert df.duplicated().sum() > 10 and list(start(lambda: on_table(df, "bought")).check_data()) == []
+
+
 def test_coarse_tensors_are_no_leak():
     x = torch.randint(2, (400, 8), generator=torch.Generator().manual_seed(0)).float()
     rows = list(zip((x - x.mean(0)) / x.std(0), x.sum(1).long(), strict=True))
