@@ -23,6 +23,15 @@ def test_norm_layers_share_their_bases():
     assert issubclass(nn.BatchNorm2d, upstream.BatchNorm) and issubclass(nn.SyncBatchNorm, upstream.BatchNorm)
 
 
+def test_notes_on_a_state_dict_are_saved_and_do_not_hinder_a_load():
+    state = nn.Linear(1, 1).state_dict()
+    upstream.state_metadata(state)["note"] = "text"
+    torch.save(state, "state.pth")
+    loaded = torch.load("state.pth", weights_only=True)
+    nn.Linear(1, 1).load_state_dict(loaded)
+    assert upstream.state_metadata(loaded)["note"] == "text"
+
+
 def test_a_module_keeps_its_parts_in_three_tables():
     module = nn.BatchNorm1d(1)
     module.child = nn.ReLU()

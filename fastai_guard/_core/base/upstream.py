@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'OPTIMIZER_FLAGS', 'DRAWN_INDICES', 'LOADER_DEVICE',
            'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'METRICS', 'SCALER_FIELDS', 'hook_tables',
-           'buffer_table', 'unwrap', 'norms', 'flattened', 'copy_all', 'sparse_values', 'saved_result',
-           'memory_address', 'has_stock_dispatch', 'set_batch', 'run_epochs', 'drop_batch']
+           'buffer_table', 'state_metadata', 'unwrap', 'norms', 'flattened', 'copy_all', 'sparse_values',
+           'saved_result', 'memory_address', 'has_stock_dispatch', 'set_batch', 'run_epochs', 'drop_batch']
 
 # %% ../../../nbs/core/base/upstream.ipynb #25d80554
 from collections.abc import Sequence
@@ -37,6 +37,11 @@ def hook_tables(owner: nn.Module | Tensor) -> list[dict[int, Any]]:
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     "The live dictionary of `module`'s own buffers."
     return module._buffers
+
+
+def state_metadata(state: object) -> dict[str, Any]:
+    "The live notes that a `state_dict` has about its outermost module. They are saved with it, and are not a key."
+    return getattr(state, "_metadata", {}).get("", {})
 
 # %% ../../../nbs/core/base/upstream.ipynb #032fa5c1
 def unwrap(model: nn.Module) -> nn.Module:

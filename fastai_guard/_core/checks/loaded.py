@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['optimizer_state', 'note_weights', 'stale_slow_weights']
 
-# %% ../../../nbs/core/checks/loaded.ipynb #a00fe51c
+# %% ../../../nbs/core/checks/loaded.ipynb #e30b02c5
 from collections.abc import Iterator
+from functools import partial
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fastai.learner import Learner
@@ -88,7 +89,56 @@ def _start_afresh(opt: Any, why: str) -> Repair:
         _mismatch(why, {"kept": [], "reset": "all"}), apply, "kept the weights, and reset all of the optimizer's state"
     )
 
-# %% ../../../nbs/core/checks/loaded.ipynb #135016f1
+# %% ../../../nbs/core/checks/loaded.ipynb #b8f296a8
+class _Flaws(NamedTuple):
+    "What is wrong with the state of an optimizer of the right kind."
+
+    kept: list[Tensor]  # The parameters whose state can be used
+    misfits: dict[Tensor, str]  # The others, and why
+    converted: dict[Tensor, dict[str, Tensor]]  # New values for state of the wrong type
+    missing: dict[str, Any]  # Settings, with their defaults
+
+
+def _flaws_of(opt: Any) -> _Flaws:
+    entries, strict = list(optimizers.entries(opt)), isinstance(optimizers.core(opt), torch.optim.Optimizer)
+    misfits = {e.param: why for e in entries if (why := _misfit(e, strict))}
+    kept = [e for e in entries if e.param not in misfits]
+    converted = {e.param: new for e in kept if (new := _conversions(e, strict))}
+    return _Flaws([e.param for e in kept], misfits, converted, _missing_hypers(opt))
+
+
+def _correct(learn: Learner, flaws: _Flaws) -> None:
+    opt = learn.opt
+    for table in hyper_tables(opt):
+        table.update(flaws.missing | table)
+    for p, values in flaws.converted.items():
+        optimizers.core(opt).state[p].update(values)
+    for p in flaws.misfits:
+        optimizers.reset(opt, p)
+        if p.grad is not None and p.grad.shape != p.shape:
+            p.grad = None
+    if flaws.misfits and "built" in notes(opt):
+        optimizers.set_flags(learn, held(opt))
+
+# %% ../../../nbs/core/checks/loaded.ipynb #1b5d0a09
+def _repair_of(learn: Learner, flaws: _Flaws) -> Repair:
+    (kept, misfits, converted, missing), name = flaws, network.namer(learn)
+    lines = ["The optimizer's state does not fit."]
+    lines += [f"the state of {name(p)} {why}" for p, why in list(misfits.items())[:3]]
+    if keys := sorted({key for values in converted.values() for key in values}):
+        lines.append(f"of an old format or another type: {listed(keys)}")
+    if missing:
+        lines.append(f"settings that are missing: {listed(missing)}")
+    evidence = {
+        "kept": list(map(name, kept)),
+        "converted": list(map(name, converted)),
+        "reset": list(map(name, misfits)),
+    }
+    outcome = f"kept the weights and the state of {counted(len(kept), 'parameter')} ({len(converted)} converted)"
+    finding = _mismatch("\n".join(lines), evidence)
+    return Repair(finding, partial(_correct, learn, flaws), f"{outcome}, and reset that of {len(misfits)}")
+
+
 @check("optimizer-state-mismatch")
 def optimizer_state(at: Setup | Loaded) -> Iterator[Fault]:
     "Optimizer state that failed to load, is another optimizer's, or does not fit its parameters."
@@ -98,45 +148,8 @@ def optimizer_state(at: Setup | Loaded) -> Iterator[Fault]:
         yield _start_afresh(opt, f"The saved optimizer state could not be loaded into this optimizer.\n{error}")
     elif _is_foreign(opt):
         yield _start_afresh(opt, "The optimizer's state and settings are those of another kind of optimizer.")
-    else:
-        yield from _mend_entries(learn)
-
-
-def _mend_entries(learn: Learner) -> Iterator[Fault]:
-    opt, entries = learn.opt, list(optimizers.entries(learn.opt))
-    strict, missing = isinstance(optimizers.core(opt), torch.optim.Optimizer), _missing_hypers(opt)
-    misfits = {e.param: why for e in entries if (why := _misfit(e, strict))}
-    converted = {e.param: new for e in entries if e.param not in misfits and (new := _conversions(e, strict))}
-    if not (misfits or converted or missing):
-        return
-
-    def apply() -> None:
-        for table in hyper_tables(opt):
-            table.update(missing | table)
-        for p, values in converted.items():
-            optimizers.core(opt).state[p].update(values)
-        for p in misfits:
-            optimizers.reset(opt, p)
-            if p.grad is not None and p.grad.shape != p.shape:
-                p.grad = None
-        if misfits and "built" in notes(opt):
-            optimizers.set_flags(learn, held(opt))
-
-    name = network.namer(learn)
-    lines = [
-        "The optimizer's state does not fit.",
-        *(f"the state of {name(p)} {why}" for p, why in list(misfits.items())[:3]),
-    ]
-    if converted:
-        lines.append(
-            f"of an old format or another type: {listed(sorted({k for new in converted.values() for k in new}))}"
-        )
-    if missing:
-        lines.append(f"settings that are missing: {listed(missing)}")
-    kept = [name(e.param) for e in entries if e.param not in misfits]
-    evidence = {"kept": kept, "converted": list(map(name, converted)), "reset": list(map(name, misfits))}
-    outcome = f"kept the weights and the state of {counted(len(kept), 'parameter')} ({len(converted)} converted)"
-    yield Repair(_mismatch("\n".join(lines), evidence), apply, f"{outcome}, and reset that of {len(misfits)}")
+    elif (flaws := _flaws_of(opt)).misfits or flaws.converted or flaws.missing:
+        yield _repair_of(learn, flaws)
 
 # %% ../../../nbs/core/checks/loaded.ipynb #0037041f
 def _fingerprint(tensors: list[Tensor]) -> list[int]:

@@ -6,7 +6,7 @@
 __all__ = ['unwrapped', 'is_indexed', 'is_language_model', 'reading', 'load_item', 'transform_item', 'read_item', 'is_prebatched',
            'collate', 'batch_stages', 'transform_batch', 'read_batch', 'evenly_spaced']
 
-# %% ../../../nbs/core/items/reading.ipynb #95c84b3e
+# %% ../../../nbs/core/items/reading.ipynb #6c03d682
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
@@ -21,8 +21,9 @@ from torch.utils.data import IterableDataset
 
 from .names import Loader, dataset_of
 from ..state.generators import no_draws
-from ..state.graph import fields, walk
-from ..state.snapshot import remember_all
+from ..state.graph import walk
+from ..state.objects import fields
+from ..state.records import remember_all
 
 # %% ../../../nbs/core/items/reading.ipynb #14733068
 def unwrapped(loader: Loader) -> Loader:
