@@ -10,7 +10,17 @@ from fastai.metrics import accuracy, accuracy_multi, mae
 from fastcore.basics import noop
 from torch import nn
 
-PASTE_NAMES = [np, nn, CrossEntropyLossFlat, L1LossFlat, MSELossFlat, accuracy, accuracy_multi, mae]
+PASTE_NAMES = [
+    np,
+    nn,
+    BCEWithLogitsLossFlat,
+    CrossEntropyLossFlat,
+    L1LossFlat,
+    MSELossFlat,
+    accuracy,
+    accuracy_multi,
+    mae,
+]
 
 
 def mixed_digits(n=640):

@@ -158,6 +158,10 @@ def with_a_term_that_grows():
 
 
 QUIET = {
+    "a loss that is scaled in place": (
+        lambda: regression(loss=lambda p, y: F.mse_loss(p[:, 0], y).mul_(9)),
+        lambda learn: learn.fit(20),
+    ),
     "a term whose weight grows from zero": (with_a_term_that_grows, lambda learn: learn.fit(14)),
     "restarts": (classifier, lambda learn: learn.fit_sgdr(3, 2, 0.1)),
     "slow and still falling": (lambda: regression(target=lambda y: y + 8), lambda learn: learn.fit(20, 5e-4)),

@@ -5,10 +5,11 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from apps import build
 from datasets_kit import on_folder, on_masks, start, write_folder
 from fastai.callback.mixup import MixUp
 from fastai.layers import SigmoidRange
-from fastai.losses import BCEWithLogitsLossFlat, DiceLoss, FocalLossFlat, LabelSmoothingCrossEntropy
+from fastai.losses import BCELossFlat, BCEWithLogitsLossFlat, DiceLoss, FocalLossFlat, LabelSmoothingCrossEntropy
 from kit import Apply, CpuMixedPrecision, codes
 from torch import nn
 from torch.distributions import Normal
@@ -26,6 +27,7 @@ PASTED = {
     "softmax, own": lambda: classifier(nn.Softmax(1), loss=lambda p, y: (p.logsumexp(1) - p[range(len(y)), y]).mean()),
     "sigmoid, cross-entropy": lambda: classifier(nn.Sigmoid()),
     "sigmoid, nested": lambda: binary(nn.Sequential(nn.Sigmoid())),
+    "one output, cross-entropy": lambda: binary(loss=nn.CrossEntropyLoss(), target=lambda y: y[:, None]),
     "raw scores, NLLLoss": lambda: classifier(loss=nn.NLLLoss()),
 }
 
@@ -42,6 +44,7 @@ DESCRIBED = {
     "from the loss": lambda: classifier(loss=lambda p, y: F.cross_entropy(p.softmax(1), y)),
     "without y_range": lambda: binary(SigmoidRange(0, 1)),
     "with log_softmax": lambda: classifier(nn.Softmax(1), loss=F.nll_loss),
+    "with a sigmoid": lambda: binary(nn.Softmax(1), loss=BCELossFlat()),
     "dim=1": lambda: classifier(nn.LogSoftmax(0), loss=F.nll_loss),
 }
 
@@ -49,6 +52,10 @@ DESCRIBED = {
 @pytest.mark.parametrize("fix", DESCRIBED)
 def test_the_fix_names_the_place(fix):
     assert fix in only_finding(DESCRIBED[fix](), "output-mismatch").fix
+
+
+def test_a_text_classifier_whose_callback_adds_to_the_loss_in_place():
+    only_finding(build("text_classifier", True, loss_func=nn.NLLLoss()), "output-mismatch")
 
 
 def test_a_softmax_before_dice():
@@ -97,6 +104,7 @@ ON_PURPOSE = {
         nn.Softmax(1), loss=lambda p, y: -(-F.nll_loss(p, y, reduction="none")).log().mean()
     ),
     "the log of a softmax": lambda: classifier(Apply(lambda x: (x.softmax(1) + 1e-8).log()), loss=F.nll_loss),
+    "vmap": lambda: regression(loss=lambda p, y: torch.vmap(F.mse_loss)(p[:, 0], y).mean()),
     "bounded scores": lambda: classifier(SigmoidRange(-15, 15)),
     "a gated score": lambda: binary(Apply(lambda x: x * x.sigmoid() - 1), loss=BCEWithLogitsLossFlat()),
 }

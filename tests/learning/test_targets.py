@@ -56,6 +56,10 @@ def test_a_last_step_that_cannot_reach_the_targets(last):
     assert only_finding(regression(last), "target-mismatch").evidence["range"][0] == 0
 
 
+def test_the_range_under_a_loss_that_is_written_out():
+    only_finding(regression(nn.Sigmoid(), loss=lambda p, y: (p[:, 0] - y).abs().mean()), "target-mismatch")
+
+
 @pytest.mark.parametrize("y_range, found", [((0, 1), {"target-mismatch"}), ((0, 5), set())])
 def test_the_y_range_of_a_collab_learner(y_range, found):
     ratings = pd.DataFrame(dict(user=np.arange(400) % 20, item=np.arange(400) % 7, rating=DIGITS.target[:400] // 2 + 1))
@@ -109,7 +113,16 @@ def ratings():
     return start(lambda: on_table(df.assign(stars=pd.qcut(df["mean area"], 5, labels=False) + 1), "stars"))
 
 
+def self_supervised():
+    "Every file has the same dummy label, and the loss makes labels of its own."
+    learn = start(scans, ["all"] * 160)
+    learn.model = convnet(8)
+    learn.loss_func = lambda pred, _: F.cross_entropy(pred @ pred.T, torch.arange(len(pred)))
+    return learn
+
+
 ONLY_LOOK_WRONG = {
+    "a dummy label": self_supervised,
     "the loss divides by 255": lambda: binary(
         loss=lambda p, y: F.binary_cross_entropy_with_logits(p[:, 0], y / 255), target=lambda y: y * 255
     ),

@@ -101,7 +101,7 @@ def _fastai_options(learn: Learner, criterion: Criterion) -> dict[str, float] | 
 def _gets_targets(criterion: Criterion, y: Tensor) -> bool:
     if criterion.target.numel() != y.numel():
         return False
-    given, original = (plain(t).float().nansum().item() for t in (criterion.target, y))
+    given, original = (plain(t).float().abs().nansum().item() for t in (criterion.target, y))
     return math.isclose(given, original, rel_tol=1e-4, abs_tol=1e-4)
 
 # %% ../../../nbs/core/checks/baseline.ipynb #b9856201

@@ -42,7 +42,7 @@ class Trained(Moment):
     progress: Progress
     steps: int  # How often the optimizer has stepped
     weights: WeightSample  # From before the first step
-    xb: Sequence[Any]  # The inputs of the last training batch
+    xb: Sequence[Any]  # The inputs of a recent training batch
     is_over: bool
 
     @cached_property
@@ -102,7 +102,7 @@ def _huge_targets(at: Trained) -> Iterator[Cause]:
 # %% ../../../nbs/core/checks/learning.ipynb #a54d30a3
 def _dead_units(at: Trained) -> Iterator[Cause]:
     share, name = at.vitals.dead_share, at.vitals.dead_module
-    if share < MOSTLY_DEAD:
+    if share < MOSTLY_DEAD or at.vitals.has_equal_rows:
         return
     where = network.label(name, network.modules(at.learn).get(name))
     note = f"{share:.0%} of the units at {where} are dead: they give the same value for every row"

@@ -6,7 +6,7 @@
 __all__ = ['MOST_CALLS', 'ELEMENTWISE', 'BROADCASTING_LOSSES', 'Kind', 'KINDS', 'MOST_VALUES', 'TorchCall', 'CallLog', 'Listener',
            'memory_from', 'crossed', 'LossComputed', 'root_mse_loss', 'Criterion', 'criteria']
 
-# %% ../../../nbs/core/checks/loss_calls.ipynb #ecdf2d3c
+# %% ../../../nbs/core/checks/loss_calls.ipynb #ca5de23f
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -33,6 +33,7 @@ class TorchCall(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     result: Tensor
+    number: Tensor | None  # A copy of a result that is one number, since a loss may then be changed in place
 
     @property
     def name(self) -> str:
@@ -57,8 +58,11 @@ class CallLog(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and isinstance(result, Tensor) and len(self.calls) < MOST_CALLS:
-            self.calls.append(TorchCall(func, args, kwargs or {}, result))
+        if torch.compiler.is_compiling() or not isinstance(result, Tensor) or len(self.calls) >= MOST_CALLS:
+            return result
+        if memory_address(result):  # the tensors inside `vmap` have none, and cannot be read afterwards
+            number = plain(result).clone() if result.numel() == 1 else None
+            self.calls.append(TorchCall(func, args, kwargs or {}, result, number))
         return result
 
 # %% ../../../nbs/core/checks/loss_calls.ipynb #fae4ebe7
@@ -161,12 +165,12 @@ class Criterion(NamedTuple):
     is_whole_loss: bool  # Whether the loss is this call's result, with nothing added
 
 
-def _is_whole_loss(at: LossComputed, value: Tensor) -> bool:
+def _is_whole_loss(at: LossComputed, value: Tensor | None) -> bool:
     sums = [call.tensors for call in at.calls if call.name in ("add", "iadd") and call.result.ndim == 0]
     if any(len(terms) == 2 and all(term.requires_grad for term in terms) for terms in sums):
         return False  # a second term counts even while its weight is zero
     loss = at.learn.loss
-    return value.numel() == loss.numel() == 1 and math.isclose(value.item(), loss.item(), rel_tol=1e-5)
+    return value is not None and loss.numel() == 1 and math.isclose(value.item(), loss.item(), rel_tol=1e-5)
 
 
 def _called(at: LossComputed) -> Iterator[Criterion]:
@@ -174,7 +178,7 @@ def _called(at: LossComputed) -> Iterator[Criterion]:
         if call.func in KINDS:
             options = inspect.signature(call.func).bind(*call.args, **call.kwargs).arguments
             input, target = options.pop("input"), options.pop("target")
-            yield Criterion(call.func, input, target, options, _is_whole_loss(at, call.result))
+            yield Criterion(call.func, input, target, options, _is_whole_loss(at, call.number))
 
 # %% ../../../nbs/core/checks/loss_calls.ipynb #42cd618a
 MOST_VALUES = 2**20  # a larger prediction is not copied to the host
@@ -186,13 +190,13 @@ def _written_out(at: LossComputed) -> Iterator[Criterion]:
         return
     if pred.numel() > MOST_VALUES or pred.layout != torch.strided or y.layout != torch.strided:
         return
-    input, target, funcs = plain(pred).cpu().float(), plain(y).cpu(), []
+    input, target, given, funcs = plain(pred).cpu().float(), plain(y).cpu(), plain(y), []
     if input.squeeze().shape == target.squeeze().shape and not target.is_complex():
-        target = target.reshape(input.shape).float()
+        target, given = target.reshape(input.shape).float(), given.reshape(input.shape)
         funcs = [F.mse_loss, root_mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits]
     elif input.ndim == 2 and target.shape == input.shape[:1] and target.dtype == torch.int64:
         funcs = [F.cross_entropy] if ((target >= 0) & (target < input.shape[1])).all() else []
-    yield from (Criterion(f, pred, target, {}, True) for f in funcs if _is_whole_loss(at, f(input, target)))
+    yield from (Criterion(f, pred, given, {}, True) for f in funcs if _is_whole_loss(at, f(input, target)))
 
 # %% ../../../nbs/core/checks/loss_calls.ipynb #cee0af2f
 def criteria(at: LossComputed) -> list[Criterion]:

@@ -168,7 +168,7 @@ def _trial(learn: Learner, cbs: Sequence[Callback]) -> Trial | None:
 # %% ../../../nbs/core/checks/metric_trial.ipynb #1635c402
 def try_metrics(learn: Learner) -> Trial | None:
     "Give one validation batch to the metrics. `None` if there is nothing to try, or no batch can be had."
-    loaders = getattr(learn.dls, "loaders", ())
+    loaders: Sequence[Any] = getattr(learn.dls, "loaders", ())
     if not _on_predictions(learn) or "gan_trainer" in vars(learn):
         return None
     if len(loaders) < 2 or not is_indexed(loaders[1]) or is_language_model(loaders[1]):

@@ -7,7 +7,8 @@ __all__ = ['MOST_CLASSES', 'class_axis', 'is_binary', 'fitting_metric', 'is_fast
            'meaningless_metric', 'own_metrics', 'metric_broadcasts', 'crashed_metric', 'owners_in',
            'is_out_of_resources', 'metric_crashed']
 
-# %% ../../../nbs/core/checks/metrics.ipynb #1a88091e
+# %% ../../../nbs/core/checks/metrics.ipynb #b4271035
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from traceback import walk_tb
@@ -190,7 +191,8 @@ def _other_options(metric: Metric, pred: Tensor, y: Tensor) -> str:
 def crashed_metric(learn: Learner, metric: Metric, error: Exception) -> Finding:
     "The finding for `metric`, which has raised `error` on the learner's present batch."
     pred, y, fix = learn.pred, learn.y, ""
-    notes = [f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"]
+    text = re.sub(r"Exception occured in .*?:\s+", "", str(error))  # fastai's preamble
+    notes = [f"{type(error).__name__}: {' '.join(text.split())[:300]}"]
     if isinstance(pred, Tensor) and isinstance(y, Tensor):
         if is_fastais_metric(metric):
             fix = _wrongly_given(learn, metric, pred, y) or _other_options(metric, pred, y)

@@ -8,7 +8,7 @@ __all__ = ['OVERSHOOT', 'MANY_BEYOND', 'WELL_BEYOND', 'MANY_CLASSES', 'AS_CLASSE
            'quantity_without_class', 'whole_number_column', 'classes_as_quantities', 'one_class_named',
            'may_be_one_class', 'OneTarget', 'one_class_seen']
 
-# %% ../../../nbs/core/checks/targets.ipynb #c9d3f247
+# %% ../../../nbs/core/checks/targets.ipynb #96b6a87f
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ from ..base.findings import Finding, noted
 from ..base.tensors import tensors_in
 from ..base.upstream import unwrap
 from .baseline import sample_of
-from .last_step import Bounds, ends_in_bias, output_bounds
+from .last_step import Bounds, ends_in_head, output_bounds
 from .loss_calls import KINDS, Criterion, Kind, LossComputed
 from .moments import Crash, Moment
 from .registry import check
@@ -39,7 +39,7 @@ class Targets(NamedTuple):
     kind: Kind
     values: Tensor  # A sample of the targets
     bounds: Bounds | None  # The limits of the prediction
-    has_bias: bool  # Whether the model can favour one class whatever the input
+    has_head: bool  # Whether the model can favour one class whatever the input
     is_masked: bool  # Whether the loss may leave some targets out
 
 
@@ -53,14 +53,14 @@ def targets_of(at: LossComputed, criterion: Criterion) -> Targets:
     outputs = shape[1] if len(shape) > 1 else 1
     is_masked = options.get("reduction") == "none" or (kind != "classes" and options.get("weight") is not None)
     bounds = output_bounds(scores) if at.is_prediction(scores) and at.is_from_targets(criterion.target) else None
-    return Targets(kind, values[values.isfinite()], bounds, ends_in_bias(scores, outputs), is_masked)
+    return Targets(kind, values[values.isfinite()], bounds, ends_in_head(scores, outputs), is_masked)
 
 
 def pooled(batches: Sequence[Targets]) -> Targets:
     "One summary for the same criterion on several batches."
     first, values = batches[0], torch.cat([batch.values for batch in batches])
     bounds = next((batch.bounds for batch in batches if batch.bounds), None)
-    return Targets(first.kind, values, bounds, first.has_bias, first.is_masked)
+    return Targets(first.kind, values, bounds, first.has_head, first.is_masked)
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def _quantities_as_classes(learn: Learner) -> Iterator[Finding]:
 @check("target-mismatch")
 def quantities_as_classes(at: TargetsSeen) -> Iterator[Finding]:
     "A column of measurements in which each value has become a class."
-    if any(targets.kind == "classes" for targets in at.targets):
+    if any(targets.kind == "classes" and targets.has_head for targets in at.targets):
         yield from _quantities_as_classes(at.learn)
 
 # %% ../../../nbs/core/checks/targets.ipynb #8d662c9a
@@ -198,11 +198,15 @@ def classes_as_quantities(at: TargetsSeen) -> Iterator[Finding]:
         finding = Finding("target-mismatch", "warning", fact, {"column": column.name}, AS_CLASSES)
         yield noted(finding, "the predictions will not be probabilities, and may lie below 0 or above 1")
 
-# %% ../../../nbs/core/checks/targets.ipynb #982d7f2c
+# %% ../../../nbs/core/checks/targets.ipynb #586a10c8
+def _shows_one_class(at: TargetsSeen) -> bool:
+    return any(t.kind != "numbers" and t.has_head and len(t.values.unique()) == 1 for t in at.targets)
+
+
 @check("target-mismatch")
 def one_class_named(at: TargetsSeen) -> Iterator[Finding]:
     "A list of classes that has one entry."
-    if len(names := class_names(at.learn)) == 1 and any(t.kind == "classes" for t in at.targets):
+    if len(names := class_names(at.learn)) == 1 and _shows_one_class(at):
         fact = f"Every training item has the same label, {names[0]!r}, so there is nothing to learn."
         fix = "Correct get_y or the label column. parent_label needs the files of each class in a folder of their own."
         yield Finding("target-mismatch", "warning", fact, {"classes": 1}, fix)
@@ -210,12 +214,9 @@ def one_class_named(at: TargetsSeen) -> Iterator[Finding]:
 
 def may_be_one_class(at: TargetsSeen) -> bool:
     "Whether the first batches hold one class, and only the rest of the epoch can tell if there are more."
-    if len(at.targets) != 1 or class_names(at.learn):
-        return False
-    targets = at.targets[0]
-    return targets.kind != "numbers" and targets.has_bias and len(targets.values.unique()) == 1
+    return len(at.targets) == 1 and not class_names(at.learn) and _shows_one_class(at)
 
-
+# %% ../../../nbs/core/checks/targets.ipynb #09009c59
 @dataclass(frozen=True)
 class OneTarget(Moment):
     "A whole epoch has passed in which every target had the same value."

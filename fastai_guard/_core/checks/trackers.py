@@ -102,7 +102,8 @@ def unknown_name(at: Tracking) -> Iterator[Finding]:
 # %% ../../../nbs/core/checks/trackers.ipynb #cb348558
 def without_validation(learn: Learner, trackers: Sequence[TrackerCallback]) -> Iterator[Finding]:
     "The findings for those of `trackers` that are sure to crash for lack of a validation set."
-    if len(loaders := getattr(learn.dls, "loaders", ())) < 2 or length(loaders[1]) != 0:
+    loaders: Sequence[object] = getattr(learn.dls, "loaders", ())
+    if len(loaders) < 2 or length(loaders[1]) != 0:
         return
     averaged = [metric.name for metric in learn.metrics if type(metric) in (AvgMetric, AccumMetric)]
     names = {"valid_loss", *averaged, *(f"valid_{name}" for name in averaged)}

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['LearningWatcher']
 
-# %% ../../../nbs/core/guard/learning.ipynb #0da75de9
+# %% ../../../nbs/core/guard/learning.ipynb #e1bd4b99
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from fastai.callback.schedule import LRFinder
 
@@ -26,6 +28,7 @@ class LearningWatcher(Watcher):
     "Runs the checks on the course of training."
 
     weights: WeightSample | None = None  # from before the first step
+    xb: Sequence[Any] = ()  # of the latest full batch, since an epoch's last may have one row
     next_look = LEAST_STEPS  # the step after which an epoch's end is judged too
 
     def __init__(self, fit: Fit, screen: ScreenWatcher, loss: LossWatcher) -> None:
@@ -46,6 +49,8 @@ class LearningWatcher(Watcher):
         if progress.baseline is None and self.loss.is_done and self.loss.baseline:
             progress.start_comparing(self.loss.baseline, self.loss.samples)
         progress.add(verdict.loss, self.learn.yb)
+        if self.fit.step.drawn == 1 or self.fit.step.drawn < self.learn.n_iter:
+            self.xb = self.learn.xb
 
     @before_callbacks("after_epoch")
     def judge_early(self) -> None:
@@ -56,9 +61,9 @@ class LearningWatcher(Watcher):
 
     @before_callbacks("after_fit")
     def judge(self, is_over: bool = True) -> None:
-        steps, batch = self.fit.step.taken, self.screen.last_good
-        if self.weights is None or batch is None or (self.is_resumed and not steps):
+        steps = self.fit.step.taken
+        if self.weights is None or (self.is_resumed and not steps):
             return
-        at = Trained(self.learn, self.progress, steps, self.weights, batch.xb, is_over)
+        at = Trained(self.learn, self.progress, steps, self.weights, self.xb, is_over)
         warned = [code for code, finding in self.reporter.first.items() if finding.severity == "warning"]
         self.reporter.report(fault for fault in faults(at, self.reporter, warned) if code_of(fault) not in warned)
