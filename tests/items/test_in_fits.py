@@ -368,3 +368,14 @@ def test_a_fit_on_good_data_reads_no_item_twice_but_for_one_validation_batch():
     x, y = digits(160)
     on_pytorch(Counted(x[:128], y[:128]), Counted(x[128:], y[128:]), lambda: mlp(64, 10), shuffle=False).fit(1)
     assert 160 <= len(reads) <= 168
+
+
+def test_a_sample_that_cannot_be_copied_does_not_end_the_fit(monkeypatch):
+    def no_room(xb):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    monkeypatch.setattr("fastai_guard._core.guard.items.sample_of", no_room)
+    learn = start(on_table, patient_table())
+    learn.fit(1)
+    [finding] = learn.guard.findings
+    assert finding.severity == "warning" and "could not look for split-shift" in finding.message

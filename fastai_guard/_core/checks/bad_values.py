@@ -7,7 +7,7 @@ __all__ = ['FEWEST_FOR_ALL', 'BadValues', 'value_name', 'values_in', 'first_nonf
            'transform_name', 'spoilt_transform', 'holding_nonfinite', 'spoilt_statistics', 'blame_transform',
            'through_transform', 'trace_to_items', 'bad_data', 'combined']
 
-# %% ../../../nbs/core/checks/bad_values.ipynb #960f110c
+# %% ../../../nbs/core/checks/bad_values.ipynb #05a6261e
 import math
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ from torch import Tensor
 
 from ..base.findings import Finding, listed, noted
 from ..base.tensors import is_finite, tensors_in
-from .bad_items import MOST_ITEMS_SEARCHED
+from .bad_items import MOST_ITEMS_SEARCHED, failures
 from ..items.content import has_nonfinite, rows_of
 from ..items.names import Items, Loader, drop_advice, items_in, named
 from ..items.positions import loaders_of, present_positions, rows_in_batch
@@ -200,7 +200,8 @@ def _search_once(train: Loader, transform: object) -> list[int]:
     if transform not in _sources and is_indexed(train):
         with reading(train):
             searched = range(min(len(train.dataset), MOST_ITEMS_SEARCHED))
-            _sources[transform] = list(holding_nonfinite(train, searched))
+            sources = _sources.setdefault(transform, [])
+            list(failures(lambda p: sources.extend(holding_nonfinite(train, [p])), searched))  # past unreadable items
     return _sources.get(transform, [])
 
 # %% ../../../nbs/core/checks/bad_values.ipynb #c1d3440d

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MOST_BATCHES', 'ENOUGH_ROWS', 'ScaleWatcher', 'LabelOrderWatcher']
 
-# %% ../../../nbs/core/guard/items.ipynb #3cdc3622
+# %% ../../../nbs/core/guard/items.ipynb #3afff72a
 from torch import Tensor
 
+from ..base.findings import Finding
 from ..base.tensors import tensors_in
 from ..checks.registry import faults
 from ..checks.split_shift import FirstBatches, Sample, joined, sample_of
@@ -15,6 +16,12 @@ from ..checks.unshuffled import EpochLabels, keeps_dataset_order, label_candidat
 from ..fit.events import before_callbacks
 from ..fit.watcher import Watcher
 from ..items.positions import batch_size
+
+# %% ../../../nbs/core/guard/items.ipynb #41695048
+def _could_not_look(code: str, error: Exception) -> Finding:
+    text = f"{type(error).__name__}: {str(error).strip()[:300]}"
+    message = f"The guard could not look for {code}: it failed to copy a part of a batch.\n{text}"
+    return Finding("unexplained", "warning", message, {"exception": type(error).__name__})
 
 # %% ../../../nbs/core/guard/items.ipynb #6d590178
 MOST_BATCHES, ENOUGH_ROWS = 4, 64
@@ -32,8 +39,12 @@ class ScaleWatcher(Watcher):
     def sample(self) -> None:
         training = self.learn.training
         if self.is_on and len(self.samples[training]) < MOST_BATCHES and self.rows[training] < ENOUGH_ROWS:
-            self.samples[training].append(sample_of(self.learn.xb))
             self.rows[training] += batch_size(self.learn.dl) or 1
+            try:
+                self.samples[training].append(sample_of(self.learn.xb))
+            except (RuntimeError, MemoryError) as error:
+                self.is_on = False
+                self.reporter.report([_could_not_look("split-shift", error)])
 
     @before_callbacks("after_epoch")
     def compare(self) -> None:
@@ -52,8 +63,12 @@ class LabelOrderWatcher(Watcher):
 
     @before_callbacks("before_batch")
     def note_labels(self) -> None:
-        if self.is_on and self.learn.training and (labels := label_candidates(self.learn.yb)) is not None:
-            self.candidates.append(labels)
+        try:
+            if self.is_on and self.learn.training and (labels := label_candidates(self.learn.yb)) is not None:
+                self.candidates.append(labels)
+        except (RuntimeError, MemoryError) as error:
+            self.is_on = False
+            self.reporter.report([_could_not_look("unshuffled", error)])
 
     @before_callbacks("after_train")
     def judge(self) -> None:
