@@ -1747,6 +1747,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'fastai_guard/_core/fit/dispatch.py'),
                                                  'fastai_guard._core.fit.dispatch.Dispatch.__init__': ( 'core/fit/dispatch.html#dispatch.__init__',
                                                                                                         'fastai_guard/_core/fit/dispatch.py'),
+                                                 'fastai_guard._core.fit.dispatch.Dispatch._orders': ( 'core/fit/dispatch.html#dispatch._orders',
+                                                                                                       'fastai_guard/_core/fit/dispatch.py'),
                                                  'fastai_guard._core.fit.dispatch._listens': ( 'core/fit/dispatch.html#_listens',
                                                                                                'fastai_guard/_core/fit/dispatch.py')},
             'fastai_guard._core.fit.events': { 'fastai_guard._core.fit.events._marker': ( 'core/fit/events.html#_marker',

@@ -87,8 +87,8 @@ def replaced_head():
     return learn
 
 
-def wrecked():
-    learn = make()
+def wrecked(**options):
+    learn = make(**options)
     weight = learn.model[0].weight
     return learn.add_cbs(on_rank_1(once("after_step", 5, lambda: weight.data.fill_(math.nan))))
 
@@ -111,6 +111,10 @@ def scenarios():
     yield "stale", together(replaced_head(), fit)
     yield "cut", together(make(loss_func=lambda p, y: F.cross_entropy(p.detach() if RANK else p, y)), fit)
     yield "diverged", together(wrecked(), fit)
+    recover = dict(recover=True)
+    yield "recovered from a bad row", together(make(xy=with_cell(math.nan), guard=recover), fit)
+    yield "recovered from a label", together(make(xy=with_label(255), guard=recover), fit)
+    yield "recovered from divergence", together(wrecked(guard=recover), fit)
     learn = make()  # fastai converts its BatchNorm, and DistributedDataParallel then refuses it on the CPU
     yield "sync_bn", together(learn, sweep, sync_bn=True) | {"norm": type(learn.model[1]).__name__}
     yield "unbroken", together(saving(None), fine_tune)

@@ -15,7 +15,7 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import Adam, ranger
 from kit import AdamW, body_and_head, make, nonfinite, once
 
-from fastai_guard import GuardError
+from fastai_guard import GuardCB, GuardError
 
 DEVICES = ["cpu", *["sim"] * simdevice.AVAILABLE]
 EVENTS = """before_fit before_epoch before_train before_batch after_pred after_loss before_backward after_backward
@@ -89,6 +89,15 @@ ROUGH = [
 TRACELESS = [sweep, excursion, lambda learn, rng: learn.diagnose()]
 
 
+def recover_from(learn, rng):
+    "A fit that a guard of its own brings to the end, though its weights are wrecked on the way."
+    wreck = once("after_batch", 6, lambda: learn.model[-1].bias.data.fill_(math.inf))
+    guard = GuardCB(recover=True)
+    learn.fit_one_cycle(3, 1e-2, cbs=[guard, wreck])
+    assert ("diverged", "repaired") in [(f.code, f.severity) for f in guard.findings]
+    assert (len(learn.recorder.values), len(learn.recorder.losses)) == (3, 12)
+
+
 def play(seed, actions, guard, detours):
     "The state after each of eight actions. With `detours`, traceless ones and device moves come between."
     rng, other = random.Random(seed), random.Random(-seed)
@@ -114,3 +123,14 @@ def test_detours_change_nothing_in_a_rough_sequence(seed):
     assert play(seed, SOUND + ROUGH * 2, guard=True, detours=True) == play(
         seed, SOUND + ROUGH * 2, guard=True, detours=False
     )
+
+
+@pytest.mark.parametrize("seed", range(25, 28))
+def test_recovery_changes_nothing_in_a_sound_sequence(seed):
+    assert play(seed, SOUND, guard=dict(recover=True), detours=True) == play(seed, SOUND, guard=False, detours=False)
+
+
+@pytest.mark.parametrize("seed", range(28, 33))
+def test_detours_change_nothing_in_a_sequence_with_recoveries(seed):
+    actions = SOUND + ROUGH + [recover_from] * 4
+    assert play(seed, actions, guard=True, detours=True) == play(seed, actions, guard=True, detours=False)

@@ -54,6 +54,16 @@ def test_all_ranks_skip_a_bad_batch(seen):
     ]
 
 
+@pytest.mark.parametrize(
+    "name, code", [("a bad row", "nonfinite-input"), ("a label", "target-out-of-range"), ("divergence", "diverged")]
+)
+def test_both_ranks_take_the_same_action(seen, name, code):
+    first, second = seen[f"recovered from {name}"]
+    assert first["result"] is None and first["parameters"] == second["parameters"]
+    assert [found for found, _ in first["findings"]] == [found for found, _ in second["findings"]] == [code]
+    assert len(first["state"]["losses"]) == len(second["state"]["losses"]) == 12
+
+
 def test_rank_0_tells_of_another_ranks_validation_row(seen):
     code, evidence = seen["bad validation row"][0]["findings"][0]
     assert (code, evidence["items"], evidence["rank"]) == ("nonfinite-input", [63], 1)

@@ -24,12 +24,15 @@ class Dispatch:
     "The callbacks that have something to do at each event, in fastai's order."
 
     def __init__(self, learn: Learner) -> None:
-        self.learn, self.cbs = learn, list[Callback]()
+        self.learn, self.cbs, self.orders = learn, list[Callback](), list[int]()
         self.tables: dict[str, list[tuple[Callback, bool]]] = {}
 
+    def _orders(self) -> list[int]:
+        return [cb.order for cb in self.learn.cbs]
+
     def __call__(self, event: str) -> list[Callback]:
-        if self.learn.cbs.items != self.cbs or event == "before_epoch":
-            self.cbs, self.tables = list(self.learn.cbs), {}
+        if self.learn.cbs.items != self.cbs or (event == "before_epoch" and self.orders != self._orders()):
+            self.cbs, self.orders, self.tables = list(self.learn.cbs), self._orders(), {}
         if event not in self.tables:
             self.tables[event] = [(cb, _listens(cb, event)) for cb in sorted(self.cbs, key=attrgetter("order"))]
         return [cb for cb, listens in self.tables[event] if listens or event in vars(cb)]

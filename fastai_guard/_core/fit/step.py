@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stage', 'Step']
 
-# %% ../../../nbs/core/fit/step.ipynb #209fd7a4
+# %% ../../../nbs/core/fit/step.ipynb #9df981a3
 from collections.abc import Sequence
 from typing import Literal
 

@@ -44,8 +44,8 @@ def _create_opt(stock: Callable[..., Any], learn: Learner) -> None:
     if call and not call.hypers:
         call.hypers = copy_hypers(learn.opt)
 
-# %% ../../../nbs/core/guard/optimizer.ipynb #5a13293f
-@around("freeze_to")
+# %% ../../../nbs/core/guard/optimizer.ipynb #c6c5c9ef
+@around("freeze_to", again=True)
 def _freeze_to(stock: Callable[..., Any], learn: Learner, n: int) -> None:
     stock(learn, n)
     notes(learn.opt).pop("frozen_in_fit", None)  # what is frozen now is the user's choice

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Place', 'scaler_of', 'scale_of', 'Verdict', 'ScreenWatcher', 'culprit_on_any_rank']
 
-# %% ../../../nbs/core/guard/screening.ipynb #967e99e5
+# %% ../../../nbs/core/guard/screening.ipynb #33301bcc
 import math
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -80,6 +81,7 @@ class ScreenWatcher(Watcher):
         "The buffers to check."
         if (mark := self.fit.step.mark) and mark is not self.planned_for:
             self.planned_for, self.places = mark, _finite_buffers(self.learn, mark)
+            self.reporter.report(replace(finding, severity="warning") for finding in mark.no_room)
         return {
             key: t for key, (table, name) in self.places.items() if name in table and (t := table[name]) is not None
         }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOOK_EVERY', 'LOWER_BY', 'LOWER_AGAIN_BY', 'MOST_RETURNS', 'GoBack', 'RuinWatcher', 'GoBackWatcher']
 
-# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #7680fe11
+# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #62e24adc
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
@@ -22,6 +22,7 @@ from ...checks.progress import STAYED_UP, Progress, first_level, has_blown_up
 from ...fit.events import before_callbacks
 from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
+from ..blame import weights_to_blame
 from ..divergence import DivergenceWatcher
 from .rate import next_time, still_to_rise
 from .return_point import DYING, ReturnPointWatcher, dead_share, is_stalled
@@ -134,6 +135,14 @@ class GoBackWatcher(Watcher):
     def remedy(self, finding: Finding) -> None:
         if finding.code == "diverged" and finding.severity == "error" and self.can_return():
             raise GoBack(finding.code, fact_of(finding))
+        is_skip = self.learn.training and finding.code.startswith("nonfinite") and "step" in finding.evidence
+        if (
+            is_skip
+            and self.reporter.wants("diverged")
+            and weights_to_blame(self.point.trend, finding)
+            and self.can_return()
+        ):
+            raise GoBack("diverged", f"Training has diverged: the weights have blown up.\n{fact_of(finding)}")
 
     def around_epochs(self, proceed: Callable[[], None]) -> None:
         while why := self.attempt(proceed):
