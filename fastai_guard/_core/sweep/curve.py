@@ -100,7 +100,7 @@ class _CurveWatcher(RunWatcher):
     @after_callbacks("after_batch")
     def stop_if_done(self) -> None:
         if len(self.smooth) > self.rule.seen:
-            smooth = stored(self.smooth[-1]).item()
+            smooth = float(self.smooth[-1])
             self.blown_up = self.rule.has_blown_up(smooth, self.losses[-1] if self.losses else smooth)
         if (self.blown_up and self.finder.stop_div) or self.learn.train_iter >= self.finder.num_it:
             raise CancelFitException

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'is_bad_data', 'RunWatcher', 'fault_of', 'Runner', 'with_runner']
 
-# %% ../../../nbs/core/sweep/running.ipynb #22900186
+# %% ../../../nbs/core/sweep/running.ipynb #a861a2c3
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -18,7 +18,7 @@ from torch import Tensor
 from ..base.findings import Finding, noted
 from ..base.ranks import Ranks
 from ..base.reporter import Reporter
-from ..base.tensors import SMALL, nonfinite
+from ..base.tensors import SMALL, nonfinite, stored
 from ..checks import numerics
 from ..checks.moments import EpochStart
 from ..checks.registry import faults
@@ -88,7 +88,7 @@ class RunWatcher(Watcher):
 
     @before_callbacks("after_batch")
     def use_plain_loss(self) -> None:
-        self.learn.loss = self.learn.loss.as_subclass(Tensor)  # fastai's subclass is slow to record
+        self.learn.loss = stored(self.learn.loss)  # fastai's subclass is slow to record
 
 # %% ../../../nbs/core/sweep/running.ipynb #21a9f2c6
 def fault_of(watcher: RunWatcher) -> Finding | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Schedule', 'BAD_IN_A_ROW', 'batches_per_step', 'Sweep', 'Trial', 'Budget', 'score']
 
-# %% ../../../nbs/core/sweep/trials.ipynb #1ed05568
+# %% ../../../nbs/core/sweep/trials.ipynb #5c56f4ec
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -30,7 +30,7 @@ from ..fit.events import after_callbacks, before_callbacks
 from ..fit.supervisor import Fit
 from ..fit.watcher import Watcher
 from ..state.generators import global_generators
-from .choosing import has_blown_up
+from .choosing import has_blown_up, has_risen
 from .running import Runner, RunWatcher, is_bad_data
 
 # %% ../../../nbs/core/sweep/trials.ipynb #9cfb66ed
@@ -62,8 +62,11 @@ class _ScheduleWatcher(RunWatcher):
         super().__init__(fit)
         self.schedule, self.batches, self.count = schedule, batches, count
 
+    def start(self) -> None:
+        self.schedule = {name: at for name, at in self.schedule.items() if name in self.learn.opt.hypers[0]}
+
     def has_blown_up(self) -> bool:
-        return has_blown_up(self.losses)
+        return has_risen(self.losses)
 
     def gives_up(self) -> bool:
         return sum(not is_bad_data(culprit) for culprit in self.bad_run) >= BAD_IN_A_ROW
@@ -163,7 +166,7 @@ class Trial(NamedTuple):
 class Budget:
     "Runs sweeps and trials from one snapshot, and counts their batches."
 
-    used = 0
+    used, has_momentum = 0, True
 
     def __init__(self, runner: Runner, batches: int, show_progress: Callable[[int], None]) -> None:
         self.runner, self.batches, self.show_progress = runner, batches, show_progress
@@ -182,6 +185,7 @@ class Budget:
         bars = [cb for cb in self.learn.cbs if isinstance(cb, ProgressCallback)]
         crashed = self.runner.run(watcher, self.runner.epochs_for(watcher.batches), drop=bars, others=others)
         self.runner.snapshot.restore()
+        self.has_momentum = "mom" in watcher.schedule
         return not crashed and all(map(is_bad_data, watcher.bad_run))
 
 # %% ../../../nbs/core/sweep/trials.ipynb #fd524003

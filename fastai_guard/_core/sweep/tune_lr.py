@@ -6,7 +6,8 @@
 __all__ = ['LOWEST_RATE', 'HIGHEST_RATE', 'FAST_STEPS', 'SWEEP_STEPS', 'SLOW_RANGE', 'FEWEST_TRIAL_STEPS', 'FEWEST_TRIALS',
            'USUAL_TRIALS', 'FEWEST_STEPS', 'Tuning']
 
-# %% ../../../nbs/core/sweep/tune_lr.ipynb #6869ddb8
+# %% ../../../nbs/core/sweep/tune_lr.ipynb #87456500
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ class Tuning:
     trials: dict[float, float]
     rate: float
     has_learnt: bool
+    method: str  # To train with
 
 
 def _flat_curve(sweep: Sweep, rate: float) -> Finding:
@@ -89,7 +91,8 @@ def _tune(budget: Budget) -> Tuning:
     rate = float(f"{rate if has_learnt else min(rate, defaults.lr):.2g}")
     if not has_learnt:
         budget.runner.reporter.report([_flat_curve(sweep, rate)])
-    return Tuning(sweep, trials, rate, has_learnt)
+    method = "fit_one_cycle" if budget.has_momentum else "fit"  # the first fails without momentum
+    return Tuning(sweep, trials, rate, has_learnt, method)
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #eace327a
 @contextmanager
@@ -108,9 +111,10 @@ def _progress(learn: Learner, batches: int) -> Iterator[Callable[[int], None]]:
 def _plot(tuning: Tuning) -> None:
     (rates, losses), (_, ax) = tuning.sweep, plt.subplots()
     smooth, (level, noise) = running_median(losses, 5), start_of(losses)
-    lowest = min([*smooth, *tuning.trials.values()])
+    finite = [loss for loss in tuning.trials.values() if loss < math.inf]
+    lowest = min([*smooth, *finite])
     height = max(level - lowest, 3 * noise, abs(level) / 10) or 1
-    top = level + height / 2
+    top = max(level, min(finite, default=level)) + height / 2
     ax.plot(rates, smooth, label="sweep")
     if within := {rate: loss for rate, loss in tuning.trials.items() if loss < top}:
         ax.plot(list(within), list(within.values()), "o", label="trials")
@@ -138,7 +142,7 @@ def tune_lr(
     with _progress(self, budget) as show_progress:
         tuning = with_runner(self, cbs, lambda runner: _tune(Budget(runner, budget, show_progress)))
     if tuning.has_learnt:
-        say(f"Train with: learn.fit_one_cycle(5, {tuning.rate:g})")
+        say(f"Train with: learn.{tuning.method}(5, {tuning.rate:g})")
     if show_plot and not rank_distrib():
         _plot(tuning)
     return tuning.rate

@@ -1,0 +1,265 @@
+"`tune_lr` gives a rate that trains well, within its budget, and changes nothing."
+
+import math
+import warnings
+from functools import partial
+
+import apps
+import matplotlib.pyplot as plt
+import pytest
+import torch
+import torch.nn.functional as F
+from datasets_kit import digits, mlp, on_rows, on_tensors, start
+from fastai.callback.core import Callback
+from fastai.callback.mixup import MixUp
+from fastai.callback.progress import CSVLogger, ProgressCallback
+from fastai.callback.tracker import SaveModelCallback
+from fastai.callback.training import GradientAccumulation
+from fastai.losses import CrossEntropyLossFlat
+from fastai.optimizer import SGD, Adam, OptimWrapper
+from kit import (
+    Apply,
+    CpuMixedPrecision,
+    body_and_head,
+    codes,
+    data,
+    differing,
+    every_optimizer,
+    fails_with,
+    make,
+    net,
+    raise_once,
+    regression,
+    weights,
+    with_cell,
+)
+from torch import nn
+
+from fastai_guard import GuardCB
+
+TASKS = {
+    "Adam": lambda: on_tensors(*digits(1797), mlp(64, 10), F.cross_entropy, opt_func=Adam),
+    "SGD": lambda: on_tensors(*digits(1797), mlp(64, 10), F.cross_entropy, opt_func=SGD),
+    "SGD, a loss a thousand times as large": lambda: on_tensors(
+        *digits(1797), mlp(64, 10), lambda pred, y: F.cross_entropy(pred, y) * 1000, opt_func=SGD
+    ),
+}
+
+
+def tuned(learn, budget=250, **options):
+    "The default here is the smallest budget that buys trials."
+    return learn.tune_lr(budget=budget, show_plot=False, **options)
+
+
+@pytest.fixture(scope="module")
+def usual():
+    return tuned(make())
+
+
+def final_loss(task, rate):
+    learn = start(TASKS[task], guard=False)
+    learn.fit_one_cycle(3, rate)
+    loss = learn.recorder.values[-1][1]
+    return loss if math.isfinite(loss) else math.inf
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_rate_trains_nearly_as_well_as_the_best(task):
+    rate = start(TASKS[task], guard=False).tune_lr(show_plot=False)
+    powers = (-9, -4) if "thousand" in task else (-4, 2)
+    best = min(final_loss(task, 10 ** (power / 2)) for power in range(*powers))
+    assert type(rate) is float and final_loss(task, rate) < 1.5 * best
+
+
+@pytest.mark.parametrize("budget", [20, 100, 270])
+def test_the_budget_holds(budget):
+    batches = []
+    make(cbs=[Callback(after_backward=lambda _: batches.append(None))]).tune_lr(budget=budget, show_plot=False)
+    assert 0 < len(batches) <= budget
+
+
+def test_a_budget_too_small_to_choose_with_is_refused():
+    with pytest.raises(ValueError, match="budget"):
+        make().tune_lr(budget=3)
+
+
+def after(between, **kwargs):
+    "The weights after a fit, `between`, and another fit."
+    learn = make(splitter=body_and_head, **kwargs)
+    learn.fit_one_cycle(1, 1e-2)
+    between(learn)
+    learn.fit_one_cycle(1, 1e-2)
+    return weights(learn)
+
+
+@every_optimizer
+def test_it_leaves_no_trace(opt_func):
+    run = partial(after, opt_func=opt_func)
+    assert not differing(run(lambda _: None), run(lambda learn: learn.tune_lr(budget=40, show_plot=False)))
+
+
+def test_ctrl_c_leaves_no_trace():
+    def interrupted(learn):
+        with pytest.raises(KeyboardInterrupt):
+            learn.tune_lr(show_plot=False, cbs=[raise_once("after_backward", 40, KeyboardInterrupt())])
+
+    assert not differing(after(lambda _: None), after(interrupted))
+
+
+def test_one_bad_row_does_not_spoil_the_choice(usual):
+    learn = make(xy=with_cell(math.nan))
+    assert usual / 5 < tuned(learn) < usual * 5 and codes(learn) == {"nonfinite-input"}
+
+
+def test_a_frozen_model_gets_the_usual_diagnosis():
+    learn = make()
+    learn.model.requires_grad_(False)
+    with fails_with("all-frozen"):
+        learn.tune_lr(show_plot=False)
+
+
+@pytest.mark.parametrize("budget", [0, -1, 100.0, True, None, "400"])
+def test_the_budget_is_a_whole_number(budget):
+    with pytest.raises(ValueError, match="budget"):
+        tuned(make(), budget)
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e4])
+def test_the_rate_of_sgd_follows_the_scale_of_the_loss(scale):
+    def rate(scale):
+        return tuned(make(opt_func=SGD, loss_func=lambda pred, y: F.cross_entropy(pred, y) * scale), 100) * scale
+
+    assert 1 / 3 < rate(scale) / rate(1) < 3
+
+
+@pytest.mark.parametrize("shift", [-100, 100])
+def test_a_constant_in_the_loss_hardly_moves_the_rate(usual, shift):
+    learn = make(loss_func=lambda pred, y: F.cross_entropy(pred, y) + shift)
+    assert usual / 3 < tuned(learn) < usual * 3 and not codes(learn)
+
+
+def test_a_loss_that_cannot_blow_up_gets_a_good_rate():
+    def miss_rate(pred, y):
+        return 1 - pred.softmax(1).gather(1, y[:, None]).mean()
+
+    learn = start(lambda: on_tensors(*digits(1797), mlp(64, 10), miss_rate))
+    assert 5e-3 < tuned(learn, 100) < 0.2 and not codes(learn)
+
+
+def test_a_trained_model_gets_a_rate_that_improves_it():
+    learn = start(TASKS["Adam"])
+    learn.fit_one_cycle(2, 1e-2)
+    [before] = learn.validate()
+    learn.fit_one_cycle(2, tuned(learn, 100))
+    assert learn.validate()[0] < 0.9 * before and not codes(learn)
+
+
+def test_an_optimizer_without_momentum_gets_a_call_that_works(capsys):
+    learn = make(opt_func=partial(OptimWrapper, opt=torch.optim.Adagrad))
+    tuned(learn, 60)
+    exec(capsys.readouterr().out.removeprefix("Train with: "), {"learn": learn})
+    assert learn.validate()[0] < 1
+
+
+def test_blowing_up_is_no_finding():
+    learn = make(**regression())
+    rate = tuned(learn, 400)
+    assert not codes(learn)
+    learn.fit_one_cycle(3, rate)
+    assert not codes(learn)
+
+
+def test_a_loss_that_raises_when_the_weights_blow_up_is_no_finding():
+    def likelihood(pred, y):
+        return -torch.distributions.Normal(pred[:, 0], pred[:, 1].exp()).log_prob(y / 9).mean()
+
+    learn = make(partial(mlp, 64, 2), loss_func=likelihood, opt_func=SGD)
+    assert 1e-3 < tuned(learn) < 1 and not codes(learn)
+
+
+@pytest.mark.parametrize("budget", [100, 250])
+def test_a_model_that_learns_at_no_rate_gets_a_warning_and_a_low_rate(budget, capsys):
+    learn = make(lambda: nn.Sequential(net(), Apply(lambda x: x * 0)))
+    assert tuned(learn, budget) <= 1e-3 and codes(learn) == {"flat-curve"}
+    assert "fit_one_cycle" not in capsys.readouterr().out
+
+
+def test_data_that_is_all_bad_is_an_error_with_the_fix_for_the_data():
+    x, y = data()
+    with fails_with("no-suggestion", "NaN", "fill in"):
+        tuned(make(xy=(x * math.nan, y)))
+
+
+@pytest.mark.parametrize(
+    "options", [dict(xy=with_cell(math.nan, 319)), dict(dl=dict(n_train=320))], ids=["bad", "none"]
+)
+def test_it_does_without_a_good_validation_set(usual, options):
+    assert usual / 5 < tuned(make(**options)) < usual * 5
+
+
+def test_every_trial_sees_the_same_batches_and_the_same_mix_of_a_sorted_validation_set():
+    x, y = digits(1797)
+    rows, runs = list(zip(x, y, strict=True)), []
+    learn = start(on_rows, rows[:320], sorted(rows[320:], key=lambda row: int(row[1])), mlp(64, 10), F.cross_entropy)
+    note = Callback(
+        before_fit=lambda _: runs.append({True: [], False: []}),
+        before_batch=lambda cb: runs[-1][cb.training].extend(cb.y.tolist()),
+    )
+    tuned(learn, cbs=note)
+    untrained, *trials = runs[2:]
+    assert len(trials) == 3 and all(run == {True: trials[0][True], False: untrained[False]} for run in trials)
+    assert len(untrained[False]) == 320 and len(set(untrained[False])) == 10 and not learn.dls.valid.shuffle
+
+
+def test_under_accumulation_the_runs_are_counted_in_steps(usual):
+    batches = []
+    learn = make(dl=dict(bs=8), cbs=[GradientAccumulation(32), Callback(after_backward=lambda _: batches.append(1))])
+    assert usual / 5 < tuned(learn, 400) < usual * 5 and len(batches) <= 400
+    with pytest.raises(ValueError, match="at least 80"):
+        tuned(learn, 79)
+
+
+def test_it_works_under_mixed_precision(usual):
+    learn = make(cbs=[CpuMixedPrecision()])
+    assert usual / 5 < tuned(learn) < usual * 5 and not codes(learn) and not torch.is_autocast_enabled("cpu")
+
+
+def test_loggers_trackers_and_metrics_sit_out(tmp_path):
+    calls = []
+    learn = make(
+        cbs=[CSVLogger(), SaveModelCallback(), MixUp()],
+        loss_func=CrossEntropyLossFlat(),
+        metrics=lambda pred, y: calls.append(1) or 0,
+    )
+    tuned(learn)
+    assert not calls and not list(tmp_path.iterdir())
+
+
+def test_a_guard_in_cbs_keeps_the_findings_of_every_run_and_each_is_shown_once():
+    learn, guard = make(xy=with_cell(math.nan), guard=False), GuardCB()
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("always")
+        tuned(learn, 60, cbs=guard)
+    assert len(shown) == 1 and len(guard.findings) > 1 and "guard" not in vars(learn)
+
+
+def test_it_shows_one_bar_one_line_and_a_plot(capsys):
+    learn = make().add_cb(ProgressCallback)
+    rate = learn.tune_lr(budget=250)
+    [line] = [line for line in capsys.readouterr().out.splitlines() if "learn." in line]
+    assert line.endswith(f"learn.fit_one_cycle(5, {rate})")
+    drawn = {line.get_label(): line.get_xdata() for line in plt.gca().lines}
+    assert len(drawn["sweep"]) > 50 and len(drawn["trials"]) and drawn[f"pick: {rate}"][0] == rate
+    plt.close("all")
+
+
+@pytest.mark.parametrize("app", ["vision", "unet", "tabular", "collab", "language_model", "text_classifier", "pytorch"])
+def test_fastais_learners_train_afterwards_as_if_it_had_not_run(app):
+    def trained(between):
+        learn = apps.build(app, guard=True)
+        between(learn)
+        learn.fit(1)
+        assert codes(learn) <= {"flat-curve"}
+        return apps.state(learn)
+
+    assert trained(partial(tuned, budget=250 if app in ("collab", "language_model") else 30)) == trained(id)
