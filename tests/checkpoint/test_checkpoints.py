@@ -119,7 +119,7 @@ def test_a_live_fine_tune_goes_on_in_its_second_fit(capsys):
     assert state(learn) == state(expected) and "000000021.pth: epoch 1, after batch 5" in capsys.readouterr().out
 
 
-def test_a_live_crash_goes_back_to_the_last_checkpoint():
+def test_a_live_crash_goes_on_from_its_last_step():
     expected = make(cbs=[GradientAccumulation(64)])
     expected.fit(2)
     learn = saving(GradientAccumulation(64), die(11), every_steps=4)
@@ -220,7 +220,7 @@ def test_which_files_are_kept():
     assert not Path("models").exists()
     learn.fit(1)
     learn.fit(2)
-    assert files() == [8, 18, 21, 24] and len(list(Path("models").rglob("*"))) == 5
+    assert files() == [8, 18, 21, 24] and len(list(Path("models").rglob("[!.]*"))) == 5
 
 
 def test_every_seconds():
@@ -231,7 +231,7 @@ def test_every_seconds():
 def test_starting_afresh_renames_the_folder_once():
     for _ in range(3):
         make(cbs=[CheckpointCB("run", resume=False)], splitter=body_and_head).fine_tune(1)
-    assert {p.name: len(list(p.iterdir())) for p in Path("models").iterdir()} == {
+    assert {p.name: len(list(p.glob("[!.]*"))) for p in Path("models").iterdir()} == {
         "run": 2,
         "run.old": 2,
         "run.old-2": 2,
@@ -255,7 +255,7 @@ def test_a_refusal_names_what_differs(mention, options, lr):
     before = weights(learn)
     with fails_with("checkpoint-mismatch", mention, "resume=False"):
         learn.fit_one_cycle(3, lr)
-    assert files() == [8, 12] and not differing(before, weights(learn))
+    assert files() == [12, 13] and not differing(before, weights(learn))
 
 
 def test_another_tabular_split_is_refused():
@@ -306,7 +306,7 @@ def test_a_flipped_bit_never_changes_the_result(seed):
     expected = make()
     expected.fit_one_cycle(3)
     broken_off()
-    file, rng = Path("models/run/000000012.pth"), random.Random(seed)
+    file, rng = Path("models/run/000000013.pth"), random.Random(seed)
     damaged = bytearray(file.read_bytes())
     damaged[rng.randrange(len(damaged))] ^= 1 << rng.randrange(8)
     file.write_bytes(damaged)
@@ -321,7 +321,9 @@ def test_a_full_disk_is_a_warning(monkeypatch):
 
     learn = saving(once("after_batch", 9, lambda: monkeypatch.setattr(os, "fsync", full)), every_steps=4)
     learn.fit(2)
-    assert codes(learn) == {"checkpoint-failed"} and learn.train_iter == 16 and len(os.listdir("models/run")) == 2
+    assert (
+        codes(learn) == {"checkpoint-failed"} and learn.train_iter == 16 and not Path("models/run/writing.tmp").exists()
+    )
     assert files() == [4, 8]
 
 
@@ -362,8 +364,8 @@ def test_a_file_that_holds_code_is_not_run():
 def test_a_newer_version_is_refused():
     broken_off()
     file = "models/run/000000012.pth"
-    torch.save(torch.load(file) | {"version": 2}, file)
-    with fails_with("checkpoint-mismatch", "version 2", "Upgrade"):
+    torch.save(torch.load(file) | {"version": 3}, file)
+    with fails_with("checkpoint-mismatch", "version 3", "Upgrade"):
         saving().fit_one_cycle(3)
 
 

@@ -63,7 +63,7 @@ def test_sigkill_twice_and_once_in_a_write(seed, tmp_path, unbroken):
     deaths = [("loss", rng.randint(2, 8)), ("write", rng.randint(1, 2)), ("loss", rng.randint(1, 4))]
     assert [run(tmp_path, *death, signal.SIGKILL) for death in deaths] == [-signal.SIGKILL] * 3
     assert run(tmp_path) == 0 and Path("result").read_text() == unbroken
-    assert all(file.suffix == ".pth" for file in Path("models/run").iterdir())
+    assert all(file.suffix == ".pth" for file in Path("models/run").glob("[!.]*"))
 
 
 @pytest.mark.parametrize("when, step", [(3, 3), (6, 5), (8, 7)])  # the sixth loss is a validation loss

@@ -9,21 +9,36 @@ __all__ = ['CheckpointCB']
 import os
 from numbers import Real
 from pathlib import Path
+from typing import Literal
 
-from ..base.options import refuse_unknown, require_count, require_flag
+from ..base.options import known_options_only, require_count, require_flag
 from .resuming import ResumeWatcher
 from .saving import SaveWatcher
-from ..fit.callback import SupervisingCallback
+from .starting import FitInRun
+from ..fit.callback import SupervisingCallback, fit_replaced, reporter_of
 from ..fit.supervisor import Fit
 from ..fit.watcher import Watcher
 from ..state.callbacks import own_cbs
 
+# %% ../../../nbs/core/checkpoint/callback.ipynb #f10b166c
+def _check_options(fname: object, every_steps: object, every_seconds: object, on_change: object) -> None:
+    if not isinstance(fname, str | os.PathLike) or Path(fname).name.strip() in ("", "..") or "\0" in str(fname):
+        raise ValueError(f"fname must name a folder for this run, such as 'run'; got {fname!r}.")
+    if every_steps is not None:
+        require_count("every_steps", every_steps)
+    if every_seconds is not None and not (isinstance(every_seconds, Real) and float(every_seconds) >= 0):
+        raise ValueError(f"every_seconds must be a number of seconds, or None; got {every_seconds!r}.")
+    if on_change not in ("refuse", "restart"):
+        raise ValueError(f"on_change must be 'refuse' or 'restart'; got {on_change!r}.")
+
 # %% ../../../nbs/core/checkpoint/callback.ipynb #ddded6a6
 class CheckpointCB(SupervisingCallback):
-    "Write checkpoints during each fit, at its end, and on Ctrl-C or SIGTERM, and resume from them."
+    "Write checkpoints during each fit, at its end, and when it fails or is interrupted, and resume from them."
 
     name = "checkpoint"
+    on_change: Literal["refuse", "restart"] = "refuse"  # for a pickle from before it was an option
 
+    @known_options_only
     def __init__(
         self,
         fname: str | os.PathLike,  # The run's folder, under `learn.path / learn.model_dir`
@@ -31,24 +46,24 @@ class CheckpointCB(SupervisingCallback):
         every_steps: int | None = None,  # Write every so many training batches
         every_seconds: float | None = 600,  # Write when so long has passed since the last one
         keep: int = 2,  # How many of the newest files to keep, besides the last one of each fit
-        resume: bool = True,  # If False, start afresh: the old folder is renamed, never deleted
-        **unknown: object,
+        resume: bool = True,  # If False, start afresh: the old checkpoints are moved aside, never deleted
+        on_change: Literal["refuse", "restart"] = "refuse",  # What to do with the checkpoints of a different fit
     ) -> None:
-        refuse_unknown("CheckpointCB", unknown, "every_steps, every_seconds, keep and resume")
-        if not isinstance(fname, str | os.PathLike) or Path(fname).name.strip() in ("", ".."):
-            raise ValueError(f"fname must name a folder for this run, such as 'run'; got {fname!r}.")
-        if every_steps is not None:
-            require_count("every_steps", every_steps)
-        if every_seconds is not None and not (isinstance(every_seconds, Real) and float(every_seconds) >= 0):
-            raise ValueError(f"every_seconds must be a number of seconds, or None; got {every_seconds!r}.")
+        _check_options(fname, every_steps, every_seconds, on_change)
         require_count("keep", keep)
         require_flag("resume", resume)
         self.fname, self.every_steps, self.every_seconds = fname, every_steps, every_seconds
-        self.keep, self.resume, self._token = keep, resume, object()
+        self.keep, self.resume, self.on_change, self._token = keep, resume, on_change, object()
 
     def _watchers(self, fit: Fit) -> list[Watcher]:
         if len(own_cbs(fit.learn, CheckpointCB)) > 1:
             raise ValueError("A fit takes one CheckpointCB. Remove the other: learn.remove_cb(CheckpointCB)")
-        path = Path(fit.learn.path) / fit.learn.model_dir / self.fname
-        resume = ResumeWatcher(fit, path, None if self.resume else self._token)
-        return [resume, SaveWatcher(resume, self)]
+        resume = ResumeWatcher(FitInRun(fit, self, cleared_by=None if self.resume else self._token))
+        return [resume, SaveWatcher(resume)]
+
+    def _bypassed(self) -> None:
+        "Training from the start is wrong only if there is a run to go on with."
+        folder, reporter = Path(self.learn.path) / self.learn.model_dir / self.fname, reporter_of(self.learn)
+        if self.resume and any(folder.glob("*.pth")):
+            raise reporter.error(fit_replaced(self))
+        reporter.report([fit_replaced(self)])

@@ -5,191 +5,163 @@
 # %% auto #0
 __all__ = ['ResumeWatcher']
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #72fcae14
-import json
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #0ecaacf6
+from collections.abc import Sequence
 
 from fastai.callback.core import Callback, CancelEpochException
 from fastai.callback.progress import ProgressCallback
+from fastcore.basics import patch
 
-from ..base.findings import Finding, GuardError, listed
+from ..base.findings import Finding, listed
 from ..base.reporter import say
-from . import state
-from .folder import Folder, locked, set_aside
-from .identity import identify
-from .run import Broken, Run, courses
+from . import history, restoring
+from .changes import WARNED, Difference, among, resumed_with_changes
+from .contents import Checkpoint
+from .folder import shown
+from .starting import FitInRun
 from ..fit.events import after_callbacks, before_callbacks
-from ..fit.supervisor import Fit
-from ..fit.watcher import RunBatch, Watcher
+from ..fit.watcher import Watcher
 from ..state.optimizers import copy_hypers, restore_hypers
 
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #0adefd41
 class ResumeWatcher(Watcher):
     "Finds this fit's checkpoint, and goes on from it."
 
-    saved: dict[str, Any] | None = None  # the checkpoint's contents, until they have been loaded
-    header: dict[str, Any] = {}
-    on_resumed: "weakref.WeakMethod[Callable[[int], None]]"  # told how many batches of the epoch are done
     passed_over = False
     to_replay = 0  # batches of this epoch that were trained before the checkpoint
-    data_order: dict[str, Any] | None = None  # as it was at the start of the present epoch
 
-    def __init__(self, fit: Fit, path: Path, clear_once_for: object) -> None:
-        super().__init__(fit)
-        self.path, self.token = path, clear_once_for
-
-    def start(self) -> None:
-        learn, known = self.learn, courses.setdefault(self.learn, {})
-        self.afresh = bool(self.token) and known.get(self.path.resolve(), Run()).cleared_by is not self.token
-        if self.afresh or self.path.resolve() not in known:
-            known[self.path.resolve()] = Run(cleared_by=self.token)
-        self.course = known[self.path.resolve()]
-        self.identity, self.settings = self.identify(), state.settings(learn)
-        found = self.from_rank_0(self.search)
-        if found and (raised := self.course.abandoned.get(self.course.fit)):
-            self.course.fit += 1
-            again = "\nthis is what the fit raised in an earlier run; it was not run again"
-            raise self.reporter.error(*(Finding(code, "error", text + again, {}, fix) for code, text, fix in raised))
-        self.first_of_call = self.course.fit - self.fit.call.fits + 1
-        self.fit.exits.push(self.note_the_end)
-        self.step = self.course.step
-        if found:
-            self.take_up(*found)
-
-    def identify(self) -> dict[str, Any]:
-        splits = [self.course.split(loader) for loader in self.learn.dls.loaders[:2]]
-        return json.loads(
-            json.dumps(identify(self.learn, self.fit.arguments, splits, self.fit.ranks.size), default=int)
-        )
-
-    def search(self) -> tuple[Path, dict[str, Any]] | None:
-        if self.afresh and self.path.is_dir() and any(self.path.iterdir()):
-            with locked(self.path):
-                pass
-            say(f"Starting afresh; the old checkpoints are now in {set_aside(self.path, '.old')}.")
-        self.fit.exits.enter_context(locked(self.path))
-        self.folder = Folder(self.path)
-        found = self.course.find(self.folder, self.identity, self.fit.call)
-        self.reporter.report(self.folder.set_damaged_aside())
-        return found
-
-    def from_rank_0(self, search: Callable[[], Any]) -> Any:
-        course, found, refusal = self.course, None, None
-        if self.fit.ranks.rank == 0:
-            try:
-                found = search()
-            except GuardError as error:
-                refusal = error.findings
-        found, refusal, course.fit, course.step, course.abandoned = self.fit.ranks.share(
-            (found, refusal, course.fit, course.step, course.abandoned)
-        )
-        if refusal:
-            raise self.reporter.error(*refusal)
-        return found
-
-    def take_up(self, file: Path, saved: dict[str, Any]) -> None:
-        self.saved, self.header = saved, json.loads(saved["run"])
-        self.identity, self.step = self.header["identity"], self.header["step"]
-        broken = self.course.broken  # a live learner has moved on since, so only the user's own edits are settings
-        self.own_settings = {k: v for k, v in self.settings.items() if not broken or broken.settings.get(k) != v}
-        untrained = set(json.loads(saved["ranks"][self.fit.ranks.rank]["state"]["json"])["settings"])
-        self.settings = {path: value for path, value in self.settings.items() if path in untrained}
-        if self.header["finished"] or self.course.fit in self.course.abandoned:
-            self.pass_over(file)
-        else:
-            say(f"Resuming from {file}: epoch {self.header['epoch']}, after batch {self.header['batch']}.")
-
-    def load(self) -> None:
-        ranks = self.saved["ranks"]  # type: ignore[index]
-        own = [ranks[self.fit.ranks.rank]] if self.fit.ranks.rank else []
-        lost = [
-            path for part in (ranks[0], *own) for path in state.unpack(self.learn, part["state"], self.own_settings)
-        ]
-        if lost:
-            message = f"Cannot restore {listed(lost, 3)}: the checkpoint has it, and this learner has not made it yet."
-            self.reporter.report(
-                [Finding("cannot-restore", "warning", message, {"state": lost}, "Make it in __init__.")]
-            )
-
-    def pass_over(self, file: Path) -> None:
-        hypers = self.fit.call.hypers or copy_hypers(self.learn.opt)
-        self.load()
-        if not self.header["finished"]:  # as the clean-up left them
-            restore_hypers(self.learn.opt, hypers)
-        self.passed_over = True
-        message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
-        fix = f"To train again from the start, use another name, or CheckpointCB({self.path.name!r}, resume=False)."
-        self.reporter.report(
-            [Finding("fit-already-done", "warning", message, {"file": str(file), "fit": self.course.fit}, fix)]
-        )
+    def __init__(self, place: FitInRun) -> None:
+        super().__init__(place.fit)
+        self.place = place
 
     def replaces_fit(self) -> bool:
         return self.passed_over
 
-    @after_callbacks("before_fit")
-    def restore_logs(self) -> None:
-        if self.saved:
-            state.write_logs(self.learn, self.saved["logs"])
+    def is_skipping_epoch(self) -> bool:
+        "Whether the present epoch was over before the checkpoint."
+        return self.place.checkpoint is not None and self.learn.epoch < self.place.checkpoint.header["epoch"]
 
     def muted(self, event: str) -> Sequence[Callback]:
-        if self.saved and event != "before_fit" and self.learn.epoch < self.header["epoch"]:
+        if event != "before_fit" and self.is_skipping_epoch():
             return [cb for cb in self.learn.cbs if not isinstance(cb, ProgressCallback)]
         return ()
 
-    @before_callbacks("before_epoch")
-    def enter_epoch(self) -> None:
-        if self.saved and self.learn.epoch >= self.header["epoch"]:
-            self.load()  # for the callbacks to see; what they do to it is overwritten below
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #919a0c7c
+@patch
+def load(self: ResumeWatcher, checkpoint: Checkpoint, edits: list[Difference]) -> None:
+    "Put the checkpoint's progress into the learner."
+    progress = self.place.progress
+    progress.note_trained(progress.encode())
+    states = [checkpoint.states[rank] for rank in sorted({0, self.fit.ranks.rank})]
+    if lost := [path for state in states for path in restoring.restore(progress.parts, state, progress.trained, edits)]:
+        message = f"Cannot restore {listed(lost, 3)}: the checkpoint has it, and this learner has not made it yet."
+        self.reporter.report([Finding("cannot-restore", "warning", message, {"state": lost}, "Make it in __init__.")])
 
-    @after_callbacks("before_epoch")
-    def pass_epoch(self) -> None:
-        if self.saved and self.learn.epoch < self.header["epoch"]:
-            raise CancelEpochException
 
-    @after_callbacks("before_train")
-    def begin_training(self) -> None:
-        if not self.saved:
-            self.data_order = state.pack_data_order(self.learn, self.settings)
-            return
-        self.data_order, done = self.saved["ranks"][self.fit.ranks.rank]["data_order"], self.header["batch"]
-        if done:
-            state.unpack(self.learn, self.data_order, self.own_settings)
-            self.to_replay = done
-        else:
-            self.load()
-            self.saved = None
+def _old_columns(checkpoint: Checkpoint) -> list[str]:
+    return restoring.node_at(checkpoint.states[0], "Recorder 0", "metric_names").get("plain") or []
 
-    def around_batch(self, proceed: RunBatch, n: int, batch: Any) -> None:
-        if not self.to_replay:
-            return proceed(n, batch)
-        self.to_replay -= 1
-        if not self.to_replay:  # before the next batch is drawn
-            self.load()
-            self.saved = None
-            if resumed := self.on_resumed():
-                resumed(n + 1)
 
-    @before_callbacks("before_batch")
-    def require_replay(self) -> None:
-        if self.to_replay:
-            message = "This fit cannot resume in the middle of an epoch: its loop does not call learn.one_batch."
-            fix = f"CheckpointCB({self.path.name!r}, resume=False)  # starts afresh"
-            raise self.reporter.error(Finding("guard-bypassed", "error", message, {"method": "all_batches"}, fix))
+@patch
+def load_into_fit(self: ResumeWatcher, checkpoint: Checkpoint) -> None:
+    "Load the checkpoint while the fit is under way."
+    unknown = [] if checkpoint.header["settings"] else [Difference("metrics", "metrics", None, None)]  # in version 1
+    self.load(checkpoint, self.place.outcome.differences + unknown)
+    restoring.rescale_gradients(self.learn, checkpoint.states[self.fit.ranks.rank])
+    restoring.restart_clock(self.learn)
+    history.align_recorder(self.learn, _old_columns(checkpoint))
+    for watcher in self.fit.routes.watchers:
+        if saved := checkpoint.header["watchers"].get(type(watcher).__name__):
+            watcher.take_actions(saved)
 
-    def note_the_end(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        course = self.course
-        if error is None:
-            course.fit += 1
-            if course.fit > course.broken_fit:
-                course.broken, course.broken_fit = None, -1
-        elif course.fit >= course.broken_fit:
-            with suppress(Exception):  # after a CUDA assertion nothing can be read
-                schedule = {key: value for key, value in self.identity.items() if key.startswith("schedule")}
-                raised = [[f.code, f.message, f.fix] for f in error.findings] if isinstance(error, GuardError) else []
-                identity, settings = self.identify() | schedule, state.settings(self.learn)
-                course.broken = Broken(self.fit.call.text, self.first_of_call, identity, settings, raised)
-                course.broken_fit = course.fit
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #d3ab9364
+@patch
+def pass_over(self: ResumeWatcher, checkpoint: Checkpoint) -> None:
+    "Leave the learner as the fit left it."
+    hypers, file = self.fit.call.hypers or copy_hypers(self.learn.opt), shown(checkpoint.file)
+    restoring.move_as_a_fit_would(self.learn)
+    self.place.progress.note_prepared()
+    self.load(checkpoint, [edit for edit in self.place.outcome.differences if edit.group != "metrics"])
+    if not checkpoint.header["finished"]:  # as the clean-up left them
+        restore_hypers(self.learn.opt, hypers)
+    self.passed_over = True
+    message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
+    fname = str(self.place.options.fname)
+    fix = f"To train again from the start, use another name, or CheckpointCB({fname!r}, resume=False)."
+    evidence = {"file": str(file), "fit": checkpoint.header["fit"]}
+    self.reporter.report([Finding("fit-already-done", "warning", message, evidence, fix)])
+
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #e0185f73
+@patch
+def start(self: ResumeWatcher) -> None:
+    place = self.place
+    place.begin()
+    if not (checkpoint := place.checkpoint):
+        return
+    header = checkpoint.header
+    if header["finished"] or header["fit"] in place.run.standing.abandoned:
+        return self.pass_over(checkpoint)
+    say(f"Resuming from {shown(checkpoint.file)}: epoch {header['epoch']}, after batch {header['batch']}.")
+    if changed := among(place.outcome.differences, WARNED):
+        self.reporter.report([resumed_with_changes(place.run.folder.path, str(place.options.fname), changed)])
+
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #67171147
+@patch
+@after_callbacks("before_fit")
+def begin_fit(self: ResumeWatcher) -> None:
+    self.place.progress.note_prepared()
+    if checkpoint := self.place.checkpoint:
+        history.write_logs(self.learn, checkpoint.logs, _old_columns(checkpoint))
+
+
+@patch
+@before_callbacks("before_epoch")
+def enter_epoch(self: ResumeWatcher) -> None:
+    "Load once for the callbacks to see. If they have had these events before, what they do now is overwritten."
+    if (checkpoint := self.place.checkpoint) and not self.is_skipping_epoch():
+        self.load_into_fit(checkpoint)
+        if not checkpoint.header["entered"]:
+            self.place.let_go_of_checkpoint()
+
+
+@patch
+@after_callbacks("before_epoch")
+def skip_epoch(self: ResumeWatcher) -> None:
+    if self.is_skipping_epoch():
+        raise CancelEpochException
+
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #c64105b5
+@patch
+@after_callbacks("before_train")
+def begin_training(self: ResumeWatcher) -> None:
+    if checkpoint := self.place.checkpoint:
+        self.to_replay, order = checkpoint.header["batch"], checkpoint.data_orders[self.fit.ranks.rank]
+        restoring.restore(self.place.progress.parts, order, self.place.progress.trained)
+    self.place.progress.note_data_order()
+    self.arrive()
+
+
+@patch
+def arrive(self: ResumeWatcher) -> None:
+    "Load the whole state, if no batch is left to pass over."
+    if (checkpoint := self.place.checkpoint) and not self.to_replay:
+        self.load_into_fit(checkpoint)
+        self.place.let_go_of_checkpoint()
+
+
+@patch
+def replay(self: ResumeWatcher, n: int) -> None:
+    "Batch number `n` has been drawn, and was trained on before the checkpoint."
+    self.to_replay = self.to_replay if n + 1 < self.to_replay else 0
+    self.arrive()
+
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #22cb3528
+@patch
+@before_callbacks("before_batch", "after_train")
+def require_replay(self: ResumeWatcher) -> None:
+    if self.to_replay:
+        message = (
+            f"This fit cannot resume after batch {self.to_replay}: that batch did not pass through learn.one_batch."
+        )
+        fix = f"CheckpointCB({str(self.place.options.fname)!r}, resume=False)  # starts afresh"
+        raise self.reporter.error(Finding("guard-bypassed", "error", message, {"method": "all_batches"}, fix))

@@ -1,0 +1,189 @@
+"""What CheckpointCB costs, as CPU time beside the same work without it.
+
+Run `python benchmarks/checkpoints.py`, or name sections: `python benchmarks/checkpoints.py table writing`.
+With `--quick` every section runs at a tiny size, which only shows that it works.
+"""
+
+import io
+import os
+import sys
+import tempfile
+import time
+import tracemalloc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import pandas as pd
+import torch
+from fastai.callback.core import Callback
+from fastai.data.transforms import RandomSplitter
+from fastai.learner import Learner
+from fastai.tabular.core import TabularPandas
+from fastai.tabular.learner import tabular_learner
+from fastcore.xtras import working_directory
+from models import Build, resnet, small
+
+from fastai_guard import CheckpointCB
+
+QUICK = "--quick" in sys.argv
+Row = tuple[str, str, str]  # the work, the result and the target
+
+
+@contextmanager
+def fresh_folder() -> Iterator[None]:
+    "A quiet block in an empty folder on the present disk."
+    with tempfile.TemporaryDirectory(dir=".") as folder, working_directory(folder):
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+
+
+def cpu_seconds(work: Callable[..., object], *args: object, **kwargs: object) -> float:
+    start = time.process_time()
+    work(*args, **kwargs)
+    return time.process_time() - start
+
+
+def peak_megabytes(work: Callable[..., object], *args: object, **kwargs: object) -> float:
+    "Of Python's and NumPy's memory."
+    tracemalloc.start()
+    work(*args, **kwargs)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+def megabytes(pattern: str) -> list[float]:
+    return [file.stat().st_size / 1e6 for file in sorted(Path("models/run").glob(pattern))]
+
+
+def table() -> Iterator[Row]:
+    rows, rng = 20_000 if QUICK else 1_000_000, np.random.default_rng(0)
+    frame = pd.DataFrame(rng.random((rows, 9), "float32"), columns=list("abcdefghy"))
+    data = TabularPandas(frame, cont_names=list("abcdefgh"), y_names="y", splits=RandomSplitter(0.2, seed=0)(frame))
+    dls, disk = data.dataloaders(bs=4096), [0.0]
+
+    def measured(measure: Callable[..., float], *cbs: Callback) -> float:
+        with fresh_folder():
+            result = measure(tabular_learner(dls, layers=[32], cbs=cbs).fit, 1)
+            disk[0] = sum(megabytes("*"))
+        return result
+
+    measured(cpu_seconds)
+    ratios = [measured(cpu_seconds, CheckpointCB("run")) / measured(cpu_seconds) for _ in range(1 if QUICK else 3)]
+    memory = -measured(peak_megabytes) + measured(peak_megabytes, CheckpointCB("run"))
+    result = f"{median(ratios):.2f} times the time; {memory:.0f} MB more memory; {disk[0]:.1f} MB on disk"
+    yield f"One epoch of a table of {rows:,} rows", result, "1.2 times; 100 MB; 10 MB"
+
+
+def long_runs() -> Iterator[Row]:
+    def seconds(fits: int, epochs: int, *cbs: Callback) -> float:
+        with fresh_folder():
+            learn = small(5, cbs=cbs)
+            with learn.no_bar(), learn.no_logging():
+                return sum(cpu_seconds(learn.fit, epochs) for _ in range(fits))
+
+    seconds(1, 1, CheckpointCB("run"))
+    epochs, fits = (2, 1) if QUICK else (100, 10)
+    sizes = {
+        f"{10 * epochs:,} epochs against {epochs}": [(1, epochs), (1, 10 * epochs)],
+        f"{10 * fits} fits against {fits}": [(fits, 1), (10 * fits, 1)],
+    }
+    for work, (few, many) in sizes.items():
+        short, long, stock = seconds(*few, CheckpointCB("run")), seconds(*many, CheckpointCB("run")), seconds(*many)
+        result = f"{long / short:.1f} times as long, and {long / stock:.2f} times that without checkpoints"
+        yield work, result, "11 times as long"
+
+
+class Link:
+    def __init__(self, after: "Link | None") -> None:
+        self.after = after
+
+
+def chain() -> Iterator[Row]:
+    def seconds(*cbs: Callback) -> float:
+        learn, link = small(5 if QUICK else 100, cbs=cbs), None
+        for _ in range(1000):
+            learn.model.chain = link = Link(link)
+        return cpu_seconds(learn.fit, 2)
+
+    with fresh_folder():
+        ratio, written = seconds(CheckpointCB("run")) / seconds(), len(megabytes("*.pth"))
+    result = f"{ratio:.2f} times the time" if written else "no checkpoint"
+    yield "A model that holds a chain of 1,000 objects", result, "works"
+
+
+def frozen() -> Iterator[Row]:
+    with fresh_folder():
+        learn = resnet(2 if QUICK else 5, cbs=CheckpointCB("run", every_steps=1, keep=99))
+        learn.model.requires_grad_(False).fc.requires_grad_(True)
+        learn.fit(1)
+        *others, last = megabytes("*.pth")
+        result = f"{sum(megabytes('*.constants')):.0f} MB once, {max(others):.1f} MB in each checkpoint, {last:.0f} MB in the last"
+    yield "ResNet-18 with a frozen body", result, "once a fit, and in its last file"
+
+
+def synced_save(learn: Learner) -> None:
+    with open(learn.save("plain"), "rb+") as file:
+        os.fsync(file.fileno())
+
+
+def between_batches(build: Build, checkpointed: bool) -> float:
+    "The time from the last callback of one batch to the first of the next, which is where a checkpoint is written."
+    marks, gaps = list[float](), list[float]()
+
+    def end(cb: Callback) -> None:
+        marks.append(time.process_time())
+        if cb.training and not checkpointed:
+            synced_save(cb.learn)
+
+    def begin(cb: Callback) -> None:
+        if cb.training and cb.iter > 1:
+            gaps.append(time.process_time() - marks[-1])
+
+    clock = type("Clock", (Callback,), {"order": 99, "after_batch": end, "before_batch": begin})()
+    with fresh_folder():
+        learn = build(3 if QUICK else 6, cbs=[clock, CheckpointCB("run", every_steps=1)] if checkpointed else [clock])
+        learn.dls.train = list(learn.dls.train)  # so that the gap holds no loading
+        learn.fit(1)
+    return median(gaps)
+
+
+def writing() -> Iterator[Row]:
+    for name, build, rounds, target in [("small network", small, 15, "1.5 times"), ("ResNet-18", resnet, 3, "")]:
+        ratios = [between_batches(build, True) / between_batches(build, False) for _ in range(1 if QUICK else rounds)]
+        yield f"A checkpoint against a synced `learn.save`, {name}", f"{median(ratios):.2f} times the time", target
+
+
+def until_late_in_the_epoch(build: Build) -> float:
+    learn = build(3) if QUICK else build()
+    late = len(learn.dls.train) * 9 // 10
+
+    def fit() -> None:
+        with suppress(SystemExit):
+            learn.fit(
+                1, cbs=[CheckpointCB("run"), Callback(before_batch=lambda cb: cb.train_iter == late and sys.exit())]
+            )
+
+    return cpu_seconds(fit)
+
+
+def resuming() -> Iterator[Row]:
+    for name, build in [("small network", small), ("ResNet-18", resnet)]:
+        with fresh_folder():
+            trained = until_late_in_the_epoch(build)
+            resumed = median(until_late_in_the_epoch(build) for _ in range(1 if QUICK else 3))
+        yield f"Resuming after 90% of an epoch, {name}", f"{resumed / trained:.2f} of the time to train that far", ""
+
+
+if __name__ == "__main__":
+    sections = {f.__name__: f for f in (table, long_runs, chain, frozen, writing, resuming)}
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    print("| Work | Result | Target |\n|---|---|---|")
+    for name in [word for word in sys.argv[1:] if word != "--quick"] or sections:
+        for row in list(sections[name]()):
+            print(f"| {' | '.join(row)} |", flush=True)

@@ -1,0 +1,68 @@
+"""Runs whose checkpoints are kept in tests/data, as each version of the format wrote them. Never write those again.
+
+`python released_runs.py FOLDER` breaks each run off under FOLDER. The data are exact in binary, so that their hashes
+are the same on every machine.
+"""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import pandas as pd
+import torch
+from fastai.callback.progress import CSVLogger, ProgressCallback
+from fastai.callback.tracker import EarlyStoppingCallback
+from fastai.callback.training import GradientAccumulation
+from fastai.metrics import mae
+from fastai.optimizer import ranger
+from fastai.tabular.core import Categorify
+from fastai.tabular.data import TabularDataLoaders
+from fastai.tabular.learner import tabular_learner
+from fastai.torch_core import set_seed
+from fastcore.basics import noop
+from kit import Apply, CpuMixedPrecision, body_and_head, make, raise_once
+from torch import nn
+
+from fastai_guard import CheckpointCB, GuardCB
+
+
+def small(cbs, **options):
+    def model():
+        noise = Apply(lambda h: h * torch.rand_like(h))  # dropout's masks differ between builds of PyTorch
+        return nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2), noise, nn.Linear(2, 1))
+
+    x = torch.arange(64.0).view(32, 2) / 64
+    return make(model, (x, x[:, :1] * 2), dict(bs=4, n_train=24), loss_func=nn.MSELoss(), cbs=cbs, **options)
+
+
+def fine_tune(*cbs, **options):
+    company = [EarlyStoppingCallback(patience=9), CSVLogger(), *cbs]
+    learn = small(company, opt_func=ranger, splitter=body_and_head, **{"metrics": mae} | options)
+    learn.fine_tune(3, 0.05)
+    return learn
+
+
+def mixed_precision(*cbs):
+    learn = small([CpuMixedPrecision(init_scale=4.0, growth_interval=2), GradientAccumulation(8), *cbs])
+    learn.fit_one_cycle(3, 0.05)
+    return learn
+
+
+def tabular(*cbs):
+    set_seed(0)
+    frame = pd.DataFrame({"a": [n / 32 for n in range(32)], "kind": list("abcd") * 8, "y": list("no") * 16})
+    names = dict(cat_names=["kind"], cont_names=["a"], y_names="y", valid_idx=range(24, 32))
+    learn = tabular_learner(TabularDataLoaders.from_df(frame, procs=[Categorify], bs=4, **names), layers=[4], path=".")
+    learn.add_cbs([GuardCB(), *cbs]).remove_cb(ProgressCallback)
+    learn.logger = noop
+    learn.fit(1, 0.05)
+    learn.fit_one_cycle(3, 0.05)
+    return learn
+
+
+RUNS = {run.__name__: run for run in (fine_tune, mixed_precision, tabular)}
+
+if __name__ == "__main__":
+    for name, run in RUNS.items():
+        with contextlib.suppress(SystemExit):
+            run(CheckpointCB(Path(sys.argv[1], name), every_steps=3, keep=1), raise_once("after_loss", 9, SystemExit()))
