@@ -1461,6 +1461,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_guard/_core/checks/metric_trial.py'),
                                                         'fastai_guard._core.checks.metric_trial._unchanged': ( 'core/checks/metric_trial.html#_unchanged',
                                                                                                                'fastai_guard/_core/checks/metric_trial.py'),
+                                                        'fastai_guard._core.checks.metric_trial._validation_batch': ( 'core/checks/metric_trial.html#_validation_batch',
+                                                                                                                      'fastai_guard/_core/checks/metric_trial.py'),
                                                         'fastai_guard._core.checks.metric_trial.easy_batch': ( 'core/checks/metric_trial.html#easy_batch',
                                                                                                                'fastai_guard/_core/checks/metric_trial.py'),
                                                         'fastai_guard._core.checks.metric_trial.try_metrics': ( 'core/checks/metric_trial.html#try_metrics',

@@ -153,7 +153,7 @@ def test_the_early_batch_leaves_no_trace_in_a_metric():
     assert not differing(stock[0], guarded[0]) and stock[1:] == guarded[1:]
 
 
-@pytest.mark.parametrize("app", ["vision", "unet", "tabular", "collab", "text_classifier", "pytorch"])
+@pytest.mark.parametrize("app", ["vision", "unet", "tabular", "collab", "language_model", "text_classifier", "pytorch"])
 def test_the_early_batch_leaves_no_trace_in_an_application(app, monkeypatch):
     def fitted(guard, metric):
         learn = build(app, guard, metrics=metric)

@@ -6,7 +6,7 @@
 __all__ = ['HUGE_INPUT', 'HUGE_TARGET', 'MOSTLY_DEAD', 'HARDLY_MOVED', 'MOVED_FAR', 'LEAP', 'LEAST_STEPS', 'Trained', 'Cause',
            'blown_up', 'no_better_than_constant', 'never_stepped']
 
-# %% ../../../nbs/core/checks/learning.ipynb #97397c30
+# %% ../../../nbs/core/checks/learning.ipynb #19c99daa
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EVENTS', 'MOST_EASY_VALUES', 'easy_batch', 'Trial', 'try_metrics']
 
-# %% ../../../nbs/core/checks/metric_trial.ipynb #d5c023ff
+# %% ../../../nbs/core/checks/metric_trial.ipynb #f1afe9f2
 import io
 import math
 import warnings
@@ -75,15 +75,20 @@ def _callbacks(learn: Learner, users_too: bool) -> list[Callback]:
     return [cb for cb in cbs if users_too or all(is_fastais(getattr(cb, event, None) or Callback) for event in EVENTS)]
 
 
+def _validation_batch(loader: Any) -> Any:
+    with reading(loader):
+        if is_language_model(loader):
+            return loader.one_batch()
+        return read_batch(loader, evenly_spaced(len(loader.dataset), batch_size(loader) or 1))
+
+# %% ../../../nbs/core/checks/metric_trial.ipynb #f2b48d40
 def _predict(learn: Learner, cbs: Sequence[Callback]) -> None:
     def send(event: str) -> None:
         for cb in cbs:
             cb(event)
 
-    loader = learn.dls.valid
-    with reading(loader):
-        batch = read_batch(loader, evenly_spaced(len(loader.dataset), batch_size(loader) or 1))
-    learn.dl, learn.training = loader, False
+    batch = _validation_batch(learn.dls.valid)
+    learn.dl, learn.training = learn.dls.valid, False
     learn.model.eval()
     set_batch(learn, batch)
     send("before_batch")
@@ -171,7 +176,7 @@ def try_metrics(learn: Learner) -> Trial | None:
     loaders: Sequence[Any] = getattr(learn.dls, "loaders", ())
     if not _on_predictions(learn) or "gan_trainer" in vars(learn):
         return None
-    if len(loaders) < 2 or not is_indexed(loaders[1]) or is_language_model(loaders[1]):
+    if len(loaders) < 2 or not is_indexed(loaders[1]):
         return None
     own, every = _callbacks(learn, users_too=False), _callbacks(learn, users_too=True)
     trial = _trial(learn, own)

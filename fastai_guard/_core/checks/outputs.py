@@ -6,7 +6,7 @@
 __all__ = ['loss_label', 'activation_twice', 'softmax_of_one_score', 'not_log_probabilities', 'loss_broadcasts', 'Predicting',
            'cannot_decode']
 
-# %% ../../../nbs/core/checks/outputs.ipynb #3275ac4f
+# %% ../../../nbs/core/checks/outputs.ipynb #2bcb653e
 from collections.abc import Iterator
 from itertools import islice
 

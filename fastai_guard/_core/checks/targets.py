@@ -8,7 +8,7 @@ __all__ = ['OVERSHOOT', 'MANY_BEYOND', 'WELL_BEYOND', 'MANY_CLASSES', 'AS_CLASSE
            'quantity_without_class', 'whole_number_column', 'classes_as_quantities', 'one_class_named',
            'may_be_one_class', 'OneTarget', 'one_class_seen']
 
-# %% ../../../nbs/core/checks/targets.ipynb #96b6a87f
+# %% ../../../nbs/core/checks/targets.ipynb #55f58bbe
 import math
 import re
 from collections.abc import Iterator, Sequence

@@ -6,7 +6,7 @@
 __all__ = ['trackers_of', 'is_lower_better', 'Tracking', 'keeps_the_worst', 'is_stock', 'unknown_name', 'without_validation',
            'Tracked', 'always_nan', 'ShortRow', 'another_column', 'tracker_crashed']
 
-# %% ../../../nbs/core/checks/trackers.ipynb #d913ebea
+# %% ../../../nbs/core/checks/trackers.ipynb #f61c528c
 import math
 import re
 from collections.abc import Iterator, Sequence

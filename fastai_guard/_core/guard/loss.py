@@ -51,7 +51,7 @@ class LossWatcher(Watcher):
         if not self.is_done and self.learn.training and self.learn.yb:
             self.listener.start()
 
-    @before_callbacks("after_loss", "after_cancel_batch")
+    @before_callbacks("after_loss", "after_cancel_batch", "after_train", "after_epoch", "after_fit")
     def stop_listening(self) -> None:
         self.calls = self.listener.stop()
 
@@ -112,13 +112,12 @@ class OneClassWatcher(Watcher):
     def note_targets(self) -> None:
         if self.is_done:
             return
-        self.is_done = not isinstance(y := self.learn.y, Tensor) or self.loss.is_done and not self.loss.may_be_one_class
+        y, is_undecided = self.learn.y, self.loss.may_be_one_class or not self.loss.is_done
+        self.is_done = not (is_undecided and isinstance(y, Tensor) and y.layout == torch.strided)
         if not self.is_done and y.numel():
             values = plain(y).flatten().float()
-            self.extremes = torch.stack(
-                (values if self.extremes is None else torch.cat([self.extremes, values])).aminmax()
-            )
-            self.batches += 1
+            values = values if self.extremes is None else torch.cat([self.extremes, values])
+            self.extremes, self.batches = torch.stack(values.aminmax()), self.batches + 1
 
     @before_callbacks("after_epoch")
     def check(self) -> None:
