@@ -24,10 +24,10 @@ from fastai.losses import (
 )
 from fastai.optimizer import OptimWrapper
 from fastai.tabular.all import Normalize, TabularPandas, tabular_learner
+from fixes_kit import follow, learns
 from kit import Apply, body_and_head, codes
 from torch import nn
 
-from fixes_kit import follow, learns
 from fastai_guard import GuardError
 
 X, Y = digits(320)
@@ -77,6 +77,12 @@ def with_ready_optimizer():
     return classifier(model=model, opt_func=torch.optim.Adam(model.parameters()))
 
 
+def with_two_targets():
+    learn = on_rows(*[list(zip(X, Y, Y, strict=True))] * 2, mlp(64, 10), CrossEntropyLossFlat())
+    learn.dls.n_inp = 1
+    return learn
+
+
 def convolution(*first, channels=1):
     return nn.Sequential(*first, nn.Conv2d(channels, 10, 8), nn.Flatten())
 
@@ -92,7 +98,9 @@ class Slip(NamedTuple):
 ARGUMENTS = {
     "torch Adam": Slip(lambda: classifier(opt_func=torch.optim.Adam), "opt=torch.optim.Adam"),
     "torch Adam, groups": Slip(lambda: classifier(opt_func=torch.optim.AdamW, splitter=body_and_head), "OptimWrapper"),
-    "partial of torch SGD": Slip(lambda: classifier(opt_func=partial(torch.optim.SGD, momentum=0.9), lr=0.1), "Wrapper"),
+    "partial of torch SGD": Slip(
+        lambda: classifier(opt_func=partial(torch.optim.SGD, momentum=0.9), lr=0.1), "Wrapper"
+    ),
     "lambda": Slip(lambda: classifier(opt_func=lambda p, lr: torch.optim.Adam(p, lr)), "OptimWrapper"),
     "ready-made optimizer": Slip(with_ready_optimizer, "OptimWrapper"),
     "bare learn.opt": Slip(with_bare_optimizer, "OptimWrapper"),
@@ -114,7 +122,9 @@ ARGUMENTS = {
     "two MixUps": Slip(lambda: classifier(cbs=[MixUp(), MixUp()]), "remove_cbs"),
     "CutMix on vectors": Slip(lambda: classifier(cbs=CutMix()), "remove_cb"),
     "MixUp on a table": Slip(lambda: on_table(patient_table(), cat=["sex"], layers=[4], cbs=MixUp()), "remove_cb"),
-    "two inputs": Slip(lambda: on_rows(*[list(zip(X, X, Y, strict=True))] * 2, mlp(64, 10), F.nll_loss), "n_inp", classifier),
+    "two inputs": Slip(
+        lambda: on_rows(*[list(zip(X, X, Y, strict=True))] * 2, mlp(64, 10), F.nll_loss), "n_inp", classifier
+    ),
 }
 
 OUTPUTS = {
@@ -133,6 +143,8 @@ TARGETS = {
     "table of 0.0 and 1.0": Slip(lambda: yes_or_no(kind=float), "CategoryBlock", lambda: yes_or_no(CategoryBlock())),
     "quantities": Slip(lambda: regressor(CrossEntropyLossFlat()), "MSELossFlat"),
     "quantities, wide head": Slip(lambda: regressor(nn.CrossEntropyLoss(), 5), "1 output.*MSELossFlat", regressor),
+    "words": Slip(lambda: classifier(y=[str(int(label)) for label in Y]), "CategoryBlock", classifier),
+    "two targets": Slip(with_two_targets, "one argument for each", classifier),
     "255 under BCELoss": Slip(
         lambda: binary(BCELossFlat(), nn.Sigmoid(), y=IS_BENIGN * 255),
         "y > 127",
@@ -150,7 +162,13 @@ SHAPES = {
     "several labels": Slip(lambda: classifier(model=mlp(64, 3), y=SEVERAL), "BCEWithLogitsLossFlat"),
     "one-hot": Slip(lambda: classifier(y=F.one_hot(Y)), "argmax", classifier),
     "soft labels": Slip(lambda: classifier(y=F.one_hot(Y) * 0.9 + 0.01), "nn.CrossEntropyLoss"),
-    "column of labels": Slip(lambda: classifier(nn.CrossEntropyLoss(), y=Y[:, None]), r"y.squeeze\(0\)$", classifier),
+    "column of labels": Slip(lambda: classifier(nn.CrossEntropyLoss(), y=Y[:, None]), "CrossEntropyLossFlat"),
+    "column, weighted": Slip(
+        lambda: classifier(nn.CrossEntropyLoss(torch.ones(10)), y=Y[:, None]), r"dataset: y.squeeze\(0\)$", classifier
+    ),
+    "one output, yes or no": Slip(
+        lambda: on_tensors(TUMOURS, IS_BENIGN.long(), mlp(30, 1, nn.Flatten(0)), CrossEntropyLossFlat()), "BCE"
+    ),
     "row under BCE": Slip(lambda: binary(nn.BCEWithLogitsLoss()), "BCEWithLogitsLossFlat"),
     "wide head": Slip(lambda: regressor(n_out=3), "out_features=1 in module '2'", regressor),
     "small output": Slip(

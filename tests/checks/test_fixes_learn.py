@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from datasets_kit import on_folder, write_folder
 from fastai.learner import load_learner
 from fastai.metrics import accuracy
-from fastai.optimizer import OptimWrapper
+from fastai.optimizer import SGD, OptimWrapper
 from fastai.torch_core import params
 from fixes_kit import follow, learns
 from kit import Apply, CpuMixedPrecision, body_and_head, codes, data, fails_with, finding, make, net, with_cell
@@ -99,10 +99,18 @@ def with_penalty(penalty):
 FOLLOWED = {
     "no-gradient": (lambda: make(lambda: net().append(Apply(torch.detach))), "detach", make),
     "no-gradient, metric": (lambda: make(loss_func=accuracy), "metrics=", lambda: make(metrics=accuracy)),
-    "invalid-distribution": (lambda: sampling(nn.Identity()), "softplus", lambda: sampling(lambda x: F.softplus(x) + 1e-6)),
+    "invalid-distribution": (
+        lambda: sampling(nn.Identity()),
+        "softplus",
+        lambda: sampling(lambda x: F.softplus(x) + 1e-6),
+    ),
     "nonfinite-activation": (lambda: through(torch.log), "clamp", lambda: through(lambda x: x.clamp(min=1e-6).log())),
     "nonfinite-activation, large inputs": (lambda: make(xy=(X * 1e6, Y), cbs=[CpuMixedPrecision()]), "^Scale", make),
-    "nonfinite-loss": (lambda: with_penalty(torch.log), "clamp", lambda: with_penalty(lambda x: x.clamp(min=1e-6).log())),
+    "nonfinite-loss": (
+        lambda: with_penalty(torch.log),
+        "clamp",
+        lambda: with_penalty(lambda x: x.clamp(min=1e-6).log()),
+    ),
     "nonfinite-gradient": (
         lambda: with_penalty(lambda x: (x * 0).sqrt()),
         r"1e-8\).sqrt",
@@ -120,6 +128,22 @@ def test_a_fix_that_is_followed_by_hand(case):
     assert re.search(fix, advice) and "learning rate" not in advice  # no step has been taken
     learn = corrected()
     assert learns(learn, 10, 2e-2) and not codes(learn)
+
+
+def test_diverged():
+    learn = make(lambda: nn.Linear(64, 1), (X, (Y[:, None] - 4.5) / 3), loss_func=F.mse_loss, opt_func=SGD)
+    with fails_with("diverged") as caught:
+        learn.fit(10, 100)
+    rate = eval(caught.value.findings[0].fix).valley
+    assert learns(learn, 20, rate)
+
+
+def test_loss_scale_collapse():
+    learn = make(loss_func=lambda p, y: 1e15 * F.cross_entropy(p, y), cbs=[CpuMixedPrecision()])
+    with fails_with("loss-scale-collapse") as caught:
+        learn.fit(6)
+    follow(caught.value.findings[0].fix, learn)
+    assert learns(learn, 5, 2e-2)
 
 
 def test_a_fault_that_float32_has_too_is_not_called_an_overflow():

@@ -55,6 +55,21 @@ def test_the_exception_passes_through_without_its_activations(device, method, ar
     assert codes(learn) == {"out-of-memory"} and finding(learn, "out-of-memory").evidence["bs"] == 32
 
 
+def test_a_module_with_a_hook_lets_go_of_its_input_too():
+    inputs = []
+
+    def hungry(x):
+        inputs.append(weakref.ref(x))
+        raise FULL["cuda"]()
+
+    learn = make(lambda: net(Apply(hungry)))
+    learn.model[4].register_forward_hook(lambda *args: None)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        learn.fit(1)
+    gc.collect()
+    assert caught.value.__traceback__ and [ref() for ref in inputs] == [None]
+
+
 def test_a_diagnosis_names_nothing_else():
     assert [f.code for f in with_room_for(16)[0].diagnose()] == ["out-of-memory"]
 

@@ -35,7 +35,7 @@ def invalid_distribution(scene: Scene) -> Finding | None:
         return None
     argument, kind = scope.get("param", "value"), type(scope["self"]).__name__
     value, bad = scope["value"].as_subclass(Tensor).detach().cpu(), ~scope["valid"].as_subclass(Tensor).cpu()
-    places, rule = bad.nonzero().tolist(), scope.get("constraint", scope.get("support"))
+    places, rule = bad.nonzero().tolist(), scope["constraint" if "param" in scope else "support"]
     count = f"{counted(len(places), 'entry', 'entries')} of {bad.numel()}"
     lines = [f"{kind} got an invalid {argument} in {scene.where}: {count} outside {rule}."]
     lines += [f"{argument}{place or ''} = {_brief(value[tuple(place)])}" for place in places[:5]]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['layer_shape_fix', 'layer_dtype_fix']
 
-# %% ../../../nbs/core/checks/layer_advice.ipynb #884c801c
+# %% ../../../nbs/core/checks/layer_advice.ipynb #1a739bbf
 import math
 import re
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from ..base.findings import counted
 from ..base.tensors import tensors_in
 from ..base.upstream import NormLayer
 from .scene import Scene
@@ -40,7 +41,8 @@ def _convolution_fix(channels: int, axes: int, shape: Sequence[int]) -> str:
         return ""
     if shape[-1] == channels:
         return "Put the channels first: x.movedim(-1, 1) on the batch, or x.movedim(-1, 0) in the dataset."
-    return f"Build it with in_channels={shape[1]} (n_in={shape[1]} in vision_learner), or give it {channels} channels."
+    build = f"Build it with in_channels={shape[1]} (n_in={shape[1]} in vision_learner)"
+    return f"{build}, or give it {counted(channels, 'channel')}."
 
 # %% ../../../nbs/core/checks/layer_advice.ipynb #51f51c58
 def layer_shape_fix(scene: Scene) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Advice', 'Pair', 'pair_of', 'is_whole', 'class_axis', 'loss_advice']
 
-# %% ../../../nbs/core/checks/loss_advice.ipynb #4ca6b746
+# %% ../../../nbs/core/checks/loss_advice.ipynb #baa53985
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from ..base.origins import package_of
 from fastai_guard._core.checks.loss_kinds import (
     LossKind,
     data_kind,
+    flat_version,
     is_users_loss,
     loss_kind,
     outputs_for_data,
@@ -47,6 +48,11 @@ class Pair(NamedTuple):
     pred: Tensor
     y: Tensor  # In host memory
     is_whole_loss: bool  # False for a call inside the user's own loss
+
+    @property
+    def flat(self) -> str:
+        "The name of fastai's version of the loss, if it can take its place."
+        return flat_version(network.users_loss(self.scene.learn))
 
     def use(self, loss: str) -> str:
         "How to change to `loss`."
@@ -127,7 +133,11 @@ def _one_output(pair: Pair) -> Advice | None:
         return None
     if data_kind(pair.scene.learn) == "numbers":
         return Advice(*read_as_quantity(pair.scene.learn, pair.y), "target-mismatch")
-    fix = pair.use("BCEWithLogitsLossFlat()") if pair.y.min() >= 0 and pair.y.max() == 1 else ""
+    fix = f"If the targets are classes, give the model an output for each. Otherwise: {pair.use('MSELossFlat()')}"
+    if (wanted := outputs_for_data(pair.scene.learn)) > 1:
+        fix = with_outputs(pair.scene.learn, 1, wanted)
+    elif pair.y.min() >= 0 and pair.y.max() == 1:
+        fix = f"{pair.use('BCEWithLogitsLossFlat()')}  # which takes one output for yes or no"
     return Advice("the model has one output for each target, and this loss needs one for each class", fix)
 
 # %% ../../../nbs/core/checks/loss_advice.ipynb #172b0690
@@ -140,9 +150,9 @@ def _wrong_axis(pair: Pair) -> Advice | None:
     fact = f"the scores of the classes are on axis {axis} of the output, and the loss looks for them on axis {used}"
     if is_flat:
         return Advice(fact, f"learn.loss_func.axis = {axis}")
-    if pair.scene.own or isinstance(pair.scene.module, nn.NLLLoss):  # another loss would lose what this one does
-        return Advice(fact, "Put the classes on axis 1 at the end of the model's forward: x.movedim(-1, 1)")
-    return Advice(fact, pair.use("CrossEntropyLossFlat()"))
+    if pair.flat:
+        return Advice(fact, pair.use("CrossEntropyLossFlat()"))
+    return Advice(fact, "Put the classes on axis 1 before the loss compares them: pred.movedim(-1, 1)")
 
 # %% ../../../nbs/core/checks/loss_advice.ipynb #01a074b8
 def _class_weights(pair: Pair) -> Advice | None:
@@ -160,7 +170,10 @@ def _form_of_labels(pair: Pair) -> Advice | None:
         steps.append(".long()")
     if class_axis(pair) is None or not steps:
         return None
-    return Advice("this loss takes one int64 class number for each prediction", pair.convert("y" + "".join(steps)))
+    fix = pair.convert("y" + "".join(steps))
+    if pair.flat and pair.y.dtype in (torch.int8, torch.int16, torch.int32, torch.int64):
+        fix = f"{pair.use(_cross_entropy(pair))}  # it does y{''.join(steps)} for you"
+    return Advice("this loss takes one int64 class number for each prediction", fix)
 
 # %% ../../../nbs/core/checks/loss_advice.ipynb #3d45de07
 def _class_numbers(pair: Pair) -> Advice | None:
@@ -188,17 +201,9 @@ def _form_of_values(pair: Pair) -> Advice | None:
     if not steps:
         return None
     fix = pair.convert("y" + "".join(steps))
-    if (flat := _FLAT.get(type(pair.scene.module))) and not pair.scene.own and pair.scene.module.reduction == "mean":
-        fix = f"{pair.use(flat)}  # it flattens both sides, and converts the targets with y.float()"
+    if pair.flat:
+        fix = f"{pair.use(pair.flat + '()')}  # it flattens both sides, and converts the targets with y.float()"
     return Advice("this loss takes float targets of the output's shape", fix)
-
-
-_FLAT: dict[type, str] = {
-    nn.BCEWithLogitsLoss: "BCEWithLogitsLossFlat()",
-    nn.BCELoss: "BCELossFlat()",
-    nn.MSELoss: "MSELossFlat()",
-    nn.L1Loss: "L1LossFlat()",
-}
 
 # %% ../../../nbs/core/checks/loss_advice.ipynb #e099eca1
 def _width(pair: Pair) -> Advice | None:

@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['is_out_of_memory', 'free_activations', 'out_of_memory']
 
-# %% ../../../nbs/core/checks/out_of_memory.ipynb #4ecce865
+# %% ../../../nbs/core/checks/out_of_memory.ipynb #2509d133
+import gc
 import math
 import re
 from collections.abc import Iterator
+from inspect import isfunction
 from textwrap import shorten
 from traceback import clear_frames
+from types import FrameType
 
 import torch
 from fastai.callback.training import GradientAccumulation
@@ -32,12 +35,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     is_said = isinstance(error, RuntimeError) and re.search(said, str(error)) is not None
     return is_said or isinstance(error, torch.OutOfMemoryError)
 
-# %% ../../../nbs/core/checks/out_of_memory.ipynb #15d39247
+# %% ../../../nbs/core/checks/out_of_memory.ipynb #d16b6661
+def _release_closure(frame: FrameType) -> None:
+    "PyTorch runs a module that has hooks in a closure, which holds its input and outlives the frame's variables."
+    if frame.f_globals.get("__name__") == nn.Module.__module__:
+        for function in filter(isfunction, gc.get_referents(frame)):
+            for cell in function.__closure__ or () if "<locals>" in function.__qualname__ else ():
+                cell.cell_contents = None
+
+
 def free_activations(error: BaseException) -> None:
     "Empty the frames of `error`'s traceback. It can still be printed."
     for each in with_causes(error):
         clear_frames(each.__traceback__)
         for frame in frames_of(each):
+            _release_closure(frame)
             frame.f_locals  # noqa: B018  (before Python 3.13 this is a copy, which only reading it brings up to date)
 
 # %% ../../../nbs/core/checks/out_of_memory.ipynb #c6f3004e
