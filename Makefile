@@ -40,9 +40,13 @@ test-versions: .venv-oldest/.has-pins .venv-newest/.has-pins
 	touch $@
 
 # glibc's heap trimming can slow either side of a comparison by half, so it is pinned.
+# recovery.py reads the best rates that regret.py finds.
+ONLY ?= costs run sweeps checkpoints data regret recovery
 bench: $(VENV)/.has-bench
-	MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 PYTHONPATH=tests \
-		$(BIN)/python benchmarks/run.py $(ONLY)
+	for script in $(ONLY); do \
+		MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 PYTHONPATH=tests \
+			$(BIN)/python benchmarks/$$script.py || exit 1; \
+	done
 
 # False alarms and named faults. `make scorecard ARGS=--help` lists its options.
 ARGS ?= --recover

@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 START = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
-FASTXTEND = "import fastxtend.callback.lr_finder, fastxtend.callback.profiler, fastxtend.callback.compiler\n"
+FASTXTEND = "import fastxtend.callback.lr_finder, fastxtend.callback.profiler\n"
 GUARD = "import fastai_guard\n"
 SKIPS_AND_RESUMES = """
 import math, pathlib, pytest

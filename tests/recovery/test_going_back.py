@@ -72,6 +72,13 @@ def test_one_wild_target_keeps_the_rate():
     learn = make(**regression(xy=(x, y)), guard=RECOVER)
     learn.fit(10, 0.3)
     assert set(learn.recorder.lrs) == {0.3} and valid_loss(learn) < 0.1 and len(repaired(learn)) == 1
+    assert set(learn.guard.report.bad_items.position) == {173}
+
+
+def test_early_stopping_does_not_end_a_ruined_fit_first():
+    learn = make(plain, guard=RECOVER, opt_func=SGD, cbs=[EarlyStoppingCallback()])
+    learn.fit(10, 30)
+    assert repaired(learn) and max(learn.recorder.lrs) <= 3
 
 
 def test_units_that_were_born_dead_are_not_the_rates_doing():

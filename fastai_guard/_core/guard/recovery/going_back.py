@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['LOOK_EVERY', 'LOWER_BY', 'LOWER_AGAIN_BY', 'MOST_RETURNS', 'GoBack', 'RuinWatcher', 'GoBackWatcher']
 
-# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #62e24adc
+# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #a5a5843c
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from fastai.callback.core import CancelFitException
 
 from ...base.findings import Finding, fact_of
 from ...base.signals import uninterrupted
@@ -56,7 +57,7 @@ class RuinWatcher(Watcher):
 
     def __init__(self, fit: Fit, point: ReturnPointWatcher) -> None:
         super().__init__(fit)
-        self.progress, self.trend, self.rate = point.progress, point.trend, point.rate
+        self.point, self.progress, self.trend, self.rate = point, point.progress, point.trend, point.rate
 
     def went_back(self) -> None:
         self.was_up, self.next_probe = False, 0
@@ -65,11 +66,23 @@ class RuinWatcher(Watcher):
     def look_now_and_then(self) -> None:
         learn = self.learn
         is_last = learn.epoch + 1 == learn.n_epoch and learn.iter + 1 == learn.n_iter
-        if learn.training and self.progress.losses and (is_last or (learn.train_iter + 1) % LOOK_EVERY == 0):
+        if learn.training and (is_last or (learn.train_iter + 1) % LOOK_EVERY == 0):
+            self.look(is_last)
+
+    def look(self, is_last: bool) -> None:
+        "Raise `GoBack` if the fit is ruined, and has a point to go back to."
+        if self.progress.losses and all(self.fit.ranks.gather(self.point.position is not None)):
             if self.reporter.wants("blow-up"):
                 self.look_at_loss(is_last)
             if self.reporter.wants("not-learning") and not self.born_dead:
                 self.look_at_units(is_last)
+
+    def run_to_the_end(self, proceed: Callable[[], None]) -> None:
+        try:
+            proceed()
+        except CancelFitException:  # early stopping may be the first to notice
+            self.look(is_last=True)
+            raise
 
     def look_at_loss(self, is_last: bool) -> None:
         progress, is_lowered = self.progress, self.rate.scale < 1
@@ -110,6 +123,23 @@ def _batch_passed_over(why: GoBack, point: str, times: float) -> Finding:
         why.code, "repaired", f"{why.fact}\n{cause}\n{note}", {"restored": point, "gradient_ratio": times}, fix
     )
 
+# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #3dbdd5ff
+def _go_back(point: ReturnPointWatcher, ruin: RuinWatcher, why: GoBack) -> list[Finding]:
+    fit, wild = point.fit, point.wild
+    onset = fit.learn.pct_train if wild.jump_at is None else wild.jump_at
+    point.begin_return()
+    findings = []
+    if why.code == "not-learning" and dead_share(fit, point.trend.screen.last_good) >= DYING:
+        ruin.born_dead = True  # the same epochs run again as they were, and the usual warning follows
+    elif times := wild.blame(why.code):
+        findings = [_batch_passed_over(why, point.point, times)]
+    else:
+        point.rate.lower_by((LOWER_BY if point.rate.scale == 1 else LOWER_AGAIN_BY) * still_to_rise(fit.learn, onset))
+        findings = [_rate_lowered(fit, why, point.point, point.rate.scale)]
+    for watcher in fit.routes.watchers:
+        watcher.went_back()
+    return findings
+
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #b0eceb7f
 class GoBackWatcher(Watcher):
     "Returns to the latest good point, removes the cause, and runs the remaining epochs."
@@ -145,20 +175,22 @@ class GoBackWatcher(Watcher):
             raise GoBack("diverged", f"Training has diverged: the weights have blown up.\n{fact_of(finding)}")
 
     def around_epochs(self, proceed: Callable[[], None]) -> None:
-        while why := self.attempt(proceed):
+        epochs = proceed
+        while why := self.attempt(epochs):
             if not self.can_return():
                 raise self.reporter.error(
                     self.divergence.finding(f"it failed again after {self.returns} returns to a good point", why.fact)
                 )
             with uninterrupted():
-                findings = self.go_back(why)
+                self.returns += 1
+                findings = _go_back(self.point, self.ruin, why)
             self.reporter.report(findings)
-            proceed = partial(run_epochs, self.learn, self.learn.epoch)
+            epochs = partial(run_epochs, self.learn, self.learn.epoch)
 
     def attempt(self, proceed: Callable[[], None]) -> GoBack | None:
         "Run the epochs, and say why if they have to be run again."
         try:
-            proceed()
+            self.ruin.run_to_the_end(proceed)
         except GoBack as why:
             return why.with_traceback(None)
         except Exception as error:  # some layers and losses raise when the weights blow up
@@ -169,25 +201,3 @@ class GoBackWatcher(Watcher):
                 raise
             return GoBack("diverged", f"Training has diverged: {fact}.")
         return None
-
-    def go_back(self, why: GoBack) -> list[Finding]:
-        point, wild, last_good = self.point, self.point.wild, self.point.trend.screen.last_good
-        onset = self.learn.pct_train if wild.jump_at is None else wild.jump_at
-        self.fit.step.leave_batch()
-        point.restore()
-        self.learn.model.train()
-        findings = []
-        if why.code == "not-learning" and dead_share(self.fit, last_good) >= DYING:
-            self.ruin.born_dead = True  # the same epochs run again as they were, and the usual warning follows
-        elif times := wild.blame():
-            findings = [_batch_passed_over(why, point.point, times)]
-        else:
-            point.rate.scale /= (LOWER_BY if point.rate.scale == 1 else LOWER_AGAIN_BY) * still_to_rise(
-                self.learn, onset
-            )
-            findings = [_rate_lowered(self.fit, why, point.point, point.rate.scale)]
-        self.returns, point.is_returning = self.returns + 1, True
-        wild.forget()
-        for watcher in self.fit.routes.watchers:
-            watcher.went_back()
-        return findings

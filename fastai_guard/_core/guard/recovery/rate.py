@@ -45,8 +45,11 @@ class RateWatcher(Watcher):
     def take_actions(self, actions: dict[str, Any]) -> None:
         self.scale, self.rates = actions.get("scale", 1.0), [_Rate(*rate) for rate in actions.get("rates", ())]
 
+    def lower_by(self, factor: float) -> None:
+        self.scale /= factor
+
     @after_callbacks("before_batch")
-    def lower(self) -> None:
+    def apply(self) -> None:
         if self.scale < 1 and self.learn.training:
             tables, rates = hyper_tables(self.learn.opt), []
             for table, last in zip_longest(tables, self.rates[: len(tables)]):

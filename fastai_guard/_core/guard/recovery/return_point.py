@@ -105,6 +105,13 @@ class ReturnPointWatcher(RollbackWatcher):
                 self.position = _Position(learn.epoch, own, len(self.progress.losses), self.rate.rates, logs)
                 self.wild.forget()
 
+    def begin_return(self) -> None:
+        "Restore the point now, and again when its epoch's training begins."
+        self.fit.step.leave_batch()
+        self.restore()
+        self.learn.model.train()
+        self.is_returning = True
+
     def restore(self) -> None:
         "Put the learner, and all that records its history, back to the point."
         assert self.copy and self.position

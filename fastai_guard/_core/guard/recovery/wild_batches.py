@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WILD', 'gradient_norm', 'WildBatchWatcher']
 
-# %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #6e5c7dd6
+# %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #4df9c93a
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -17,15 +17,18 @@ from fastai.learner import Learner
 from fastai.torch_core import to_float
 from torch import Tensor
 
-from ...base.tensors import stored
+from ...base.findings import Finding, noted
+from ...base.tensors import stored, tensors_in
 from ...checks.moments import Batch
 from ...checks.probe import forward, harmless
 from ...fit.events import after_callbacks
 from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
+from .cutting import n_rows
 from ..screening import scale_of, scaler_of
 from ..skipping import SkipWatcher
 from ..trend import TrendWatcher, loss_limit
+from ...items.positions import locate
 from ...state import network
 
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #68c21b1f
@@ -47,6 +50,25 @@ def gradient_norm(learn: Learner, batch: Batch) -> float:
         except Exception:  # the rate is then taken for the cause, as it is when no batch stands out
             return math.nan
 
+# %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #7980f9ab
+def _huge_rows(batch: Batch) -> Tensor | None:
+    for tensor in tensors_in(batch):
+        if tensor.is_floating_point() and n_rows(tensor) > 2:
+            sizes = tensor.as_subclass(Tensor).abs().reshape(len(tensor), -1).amax(1)
+            if sizes.median() > 0 and (is_huge := sizes > WILD * sizes.median()).any():
+                return is_huge
+    return None
+
+
+def _passed_over(learn: Learner, code: str, batch: Batch) -> Finding:
+    message = f"The batch of step {learn.train_iter} was passed over: its gradient would have wrecked the model."
+    finding = Finding(code, "repaired", message, {"split": "training", "step": learn.train_iter})
+    if (rows := _huge_rows(batch)) is None:
+        return finding
+    where, evidence = locate(learn, rows, batch)
+    fix = "Correct the huge values, or drop the rows that have them."
+    return noted(finding, f"there are huge values in {where}", evidence=finding.evidence | evidence, fix=fix)
+
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #3493b05c
 class WildBatchWatcher(Watcher):
     "Keeps the batches around the first jump of the loss, and passes over those as wild as one that wrecked the model."
@@ -54,6 +76,7 @@ class WildBatchWatcher(Watcher):
     limit = math.inf  # the gradient norm above which a batch is passed over
     jump_at: float | None = None  # how far through the fit the loss first jumped, since the latest good point
     in_a_row = 0
+    code = ""  # of the fault that such a batch set off
 
     def __init__(self, fit: Fit, skips: SkipWatcher, trend: TrendWatcher) -> None:
         super().__init__(fit)
@@ -61,14 +84,17 @@ class WildBatchWatcher(Watcher):
         self.latest, self.suspects = deque[Batch](maxlen=3), list[Batch]()
 
     def actions(self) -> dict[str, Any]:
-        return {"limit": self.limit} if self.limit < math.inf else {}
+        return {"limit": self.limit, "code": self.code} if self.limit < math.inf else {}
 
     def take_actions(self, actions: dict[str, Any]) -> None:
-        self.limit = actions.get("limit", math.inf)
+        self.limit, self.code = actions.get("limit", math.inf), actions.get("code", "")
 
     def forget(self) -> None:
         "The fit is at a good point."
         self.jump_at, self.suspects, self.in_a_row = None, [], 0
+
+    def went_back(self) -> None:
+        self.forget()
 
     @after_callbacks("after_backward")
     def look(self) -> None:
@@ -86,10 +112,11 @@ class WildBatchWatcher(Watcher):
         size = _norm(self.skips.screen.gradients()) / (scale_of(scaler) if scaler else 1.0)
         self.in_a_row = self.in_a_row + 1 if max(self.fit.ranks.gather(size)) > self.limit else 0
         if 0 < self.in_a_row <= 2:  # a longer run is the weights' doing
+            self.reporter.report([_passed_over(self.learn, self.code, self.skips.screen.raw)])
             self.skips.undo()
             self.skips.cancel()
 
-    def blame(self) -> float:
+    def blame(self, code: str) -> float:
         "How many times the usual gradient the wildest suspect has, or 0 if none stands out."
         sizes = [gradient_norm(self.learn, batch) for batch in self.suspects]
         on_all_ranks = [size for own in self.fit.ranks.gather(sizes) for size in own if size > 0]
@@ -97,5 +124,5 @@ class WildBatchWatcher(Watcher):
             return 0.0
         if (limit := usual * math.sqrt(min(max(on_all_ranks) / usual, WILD**2))) >= self.limit:
             return 0.0  # passing over such batches has not helped
-        self.limit = limit
+        self.limit, self.code = limit, code
         return max(on_all_ranks) / usual
