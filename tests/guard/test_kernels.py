@@ -10,9 +10,24 @@ import torch.nn.functional as F
 from fastai.callback.mixup import MixUp
 from fastai.losses import BCELossFlat, CrossEntropyLossFlat
 from fastai.optimizer import Adam, Optimizer, OptimWrapper, sgd_step
-from kit import AdamW, Apply, codes, data, differing, fails_with, make, net, nonfinite, weights, with_cell, with_label
+from kit import (
+    AdamW,
+    Apply,
+    codes,
+    data,
+    differing,
+    fails_with,
+    make,
+    net,
+    nonfinite,
+    once,
+    weights,
+    with_cell,
+    with_label,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 ON_SIM = dict(device="sim")
 aten = torch.ops.aten
@@ -151,6 +166,19 @@ def test_a_device_side_assert_is_explained():
 
     with fails_with("target-out-of-range", "restart the kernel", "learn.dls.cpu()"):
         make(lambda: net(Apply(fail)), dl=ON_SIM).fit(1)
+
+
+def test_a_device_that_is_dead_after_its_assert_does_not_hide_the_explanation():
+    class Dead(TorchDispatchMode):
+        is_dead = False
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if self.is_dead and not op.is_view and any(torch.is_tensor(t) and not t.is_cpu for t in tree_leaves(args)):
+                raise RuntimeError("CUDA error: device-side assert triggered")
+            return op(*args, **(kwargs or {}))
+
+    with Dead() as device, fails_with("target-out-of-range", "restart the kernel"):
+        make(dl=ON_SIM, cbs=[once("after_pred", 5, lambda: setattr(device, "is_dead", True))]).fit(1)
 
 
 class Offloaded(torch.optim.Optimizer):

@@ -40,7 +40,7 @@ def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def state_metadata(state: object) -> dict[str, Any]:
-    "The live notes that a `state_dict` has about its outermost module. They are saved with it, and are not a key."
+    "The live notes of a `state_dict` on its outermost module. They are saved with it, and are not a key."
     return getattr(state, "_metadata", {}).get("", {})
 
 # %% ../../../nbs/core/base/upstream.ipynb #032fa5c1

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['ExportFailed', 'cannot_be_pickled']
 
-# %% ../../../nbs/core/checks/pickling.ipynb #f59dda4f
+# %% ../../../nbs/core/checks/pickling.ipynb #5c8efeda
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from traceback import walk_tb
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -96,7 +97,8 @@ def _fix(way: dict[str, Any]) -> str:
 @check("export-failed")
 def cannot_be_pickled(at: ExportFailed) -> Iterator[Finding]:
     "Something that the learner holds cannot be pickled."
-    if isinstance(at.error, OSError | MemoryError) or len(way := _way_to_culprit(at)) == 1:
+    in_save = any(frame.f_code is torch.save.__code__ for frame, _ in walk_tb(at.error.__traceback__))
+    if not in_save or isinstance(at.error, OSError | MemoryError) or len(way := _way_to_culprit(at)) == 1:
         return
     code, culprit = next(reversed(way.items()))
     lines = [

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stage', 'Step']
 
-# %% ../../../nbs/core/fit/step.ipynb #9df981a3
+# %% ../../../nbs/core/fit/step.ipynb #d2b14b66
 from collections.abc import Sequence
 from typing import Literal
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .events import after_callbacks, before_callbacks
 from ..state import network
-from ..state.marks import ModelMark
+from ..state.marks import ModelMark, planned
 from ..state.optimizers import held
 
 # %% ../../../nbs/core/fit/step.ipynb #5c68691b
@@ -40,7 +40,7 @@ class Step:
         self.learn = learn
 
     def _plan(self) -> ModelMark:
-        self.mark = ModelMark(self.learn, self.mark)
+        self.mark = planned(self.learn, self.mark)
         self.params = [
             p for p in dict.fromkeys([*network.parameters(self.learn).values(), *held(self.learn.opt)]) if p.is_leaf
         ]

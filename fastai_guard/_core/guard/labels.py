@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LabelWatcher']
 
-# %% ../../../nbs/core/guard/labels.ipynb #563850a7
+# %% ../../../nbs/core/guard/labels.ipynb #0ab3fd80
 from collections.abc import Sequence
 
 import torch
@@ -13,22 +13,24 @@ import torch.nn.functional as F
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..base.origins import is_users, unpartial
+from ..base.findings import noted
+from ..base.origins import unpartial
 from ..base.tensors import nonfinite, tensors_in
 from ..checks.kernels import KernelShield, Screened, ScreenedCall
 from ..checks.labels import Labels, ignore_index, mask_labels, out_of_range
+from ..checks.loss_kinds import is_users_loss
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.watcher import Watcher
 from ..state import network
 
-# %% ../../../nbs/core/guard/labels.ipynb #f18420ed
-def _is_users_loss(learn: Learner) -> bool:
-    return is_users(network.users_loss(learn)) or is_users(network.inner_loss(learn))
+# %% ../../../nbs/core/guard/labels.ipynb #20a3e26a
+def _takes_labels_as_they_are(learn: Learner) -> bool:
+    return not is_users_loss(learn) or isinstance(network.users_loss(learn), nn.CrossEntropyLoss | nn.NLLLoss)
 
 
 def _may_take_probabilities(learn: Learner) -> bool:
     loss = unpartial(network.inner_loss(learn))
-    return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy or _is_users_loss(learn)
+    return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy or is_users_loss(learn)
 
 # %% ../../../nbs/core/guard/labels.ipynb #bc44992b
 def _as_labels(learn: Learner, screened: Screened) -> Labels | None:
@@ -65,7 +67,7 @@ class LabelWatcher(Watcher):
     def _look_at_loss(self) -> None:
         learn = self.learn
         self.loss_func, self.takes_probabilities = learn.loss_func, _may_take_probabilities(learn)
-        self.ignored = None if _is_users_loss(learn) else ignore_index(learn)
+        self.ignored = ignore_index(learn) if _takes_labels_as_they_are(learn) else None
 
     def _needs_shield(self) -> bool:
         outputs = list(tensors_in(self.learn.pred))
@@ -104,4 +106,8 @@ class LabelWatcher(Watcher):
     def report(self) -> None:
         "Raise on every rank, once the flag has been read on any."
         labels = self.labels or _bad_labels(self.learn, self.calls, self.reporter.wants("target-out-of-range"))
-        self.reporter.report([out_of_range(self.learn, labels)] if labels and labels.bad.any() else [], self.fit.ranks)
+        mine = [out_of_range(self.learn, labels)] if labels and labels.bad.any() else []
+        if self.labels and is_users_loss(self.learn):
+            note = "if your loss maps the labels itself, use GuardCB(ignore=['target-out-of-range'])"
+            mine = [noted(finding, note) for finding in mine]
+        self.reporter.report(mine, self.fit.ranks)
