@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOOK_EVERY', 'LOWER_BY', 'LOWER_AGAIN_BY', 'MOST_RETURNS', 'GoBack', 'RuinWatcher', 'GoBackWatcher']
 
-# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #a5a5843c
+# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #1b2f605a
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 from fastai.callback.core import CancelFitException
+from fastai.callback.training import GradientClip
+from fastai.learner import Learner
 
 from ...base.findings import Finding, fact_of
 from ...base.signals import uninterrupted
@@ -115,10 +117,11 @@ def _rate_lowered(fit: Fit, why: GoBack, point: str, scale: float) -> Finding:
     return Finding(why.code, "repaired", f"{why.fact}\n{note}", {"restored": point, "scale": scale, "lr": rate}, fix)
 
 
-def _batch_passed_over(why: GoBack, point: str, times: float) -> Finding:
+def _batch_passed_over(learn: Learner, why: GoBack, point: str, times: float) -> Finding:
     cause = f"one batch set this off: its gradient was {times:.2g} times the usual size"
     note = f"went back to {point}, kept the learning rate, and passed over each batch as wild as that"
-    fix = "Look for a row with huge inputs or targets, and correct it; or train with cbs=GradientClip()."
+    fix = "Look for a row with huge inputs or targets, and correct it"
+    fix += "." if any(isinstance(cb, GradientClip) for cb in learn.cbs) else "; or train with cbs=GradientClip()"
     return Finding(
         why.code, "repaired", f"{why.fact}\n{cause}\n{note}", {"restored": point, "gradient_ratio": times}, fix
     )
@@ -132,7 +135,7 @@ def _go_back(point: ReturnPointWatcher, ruin: RuinWatcher, why: GoBack) -> list[
     if why.code == "not-learning" and dead_share(fit, point.trend.screen.last_good) >= DYING:
         ruin.born_dead = True  # the same epochs run again as they were, and the usual warning follows
     elif times := wild.blame(why.code):
-        findings = [_batch_passed_over(why, point.point, times)]
+        findings = [_batch_passed_over(fit.learn, why, point.point, times)]
     else:
         point.rate.lower_by((LOWER_BY if point.rate.scale == 1 else LOWER_AGAIN_BY) * still_to_rise(fit.learn, onset))
         findings = [_rate_lowered(fit, why, point.point, point.rate.scale)]
