@@ -36,6 +36,8 @@ from kit import (
 from torch import nn
 
 from fastai_guard import GuardCB
+from fastai_guard._core.sweep.running import with_runner
+from fastai_guard._core.sweep.trials import Budget, run_trial
 
 TASKS = {
     "Adam": lambda: on_tensors(*digits(1797), mlp(64, 10), F.cross_entropy, opt_func=Adam),
@@ -263,3 +265,25 @@ def test_fastais_learners_train_afterwards_as_if_it_had_not_run(app):
         return apps.state(learn)
 
     assert trained(partial(tuned, budget=250 if app in ("collab", "language_model") else 30)) == trained(id)
+
+
+@pytest.mark.parametrize("app", ["tabular", "language_model", "text_classifier"])
+def test_a_sample_of_fastais_validation_loaders_is_the_same_each_time_and_their_order_comes_back(app):
+    learn = apps.build(app)
+    learn.dls.valid = learn.dls.train.new(shuffle=False)
+
+    def targets():
+        return [batch[-1].tolist() for batch in learn.dls.valid]
+
+    def trials(runner):
+        return [run_trial(Budget(runner, 9, id), 1e-3, steps, valid_batches=2) for steps in (0, 3)]
+
+    before, seen = targets(), []
+    with_runner(learn, Callback(before_batch=lambda cb: cb.training or seen.append(cb.y.tolist())), trials)
+    assert seen[:2] == seen[2:] != before[:2] and targets() == before
+
+
+def test_on_an_accelerator_the_model_stays_there(usual):
+    learn = make(dl=dict(device="sim"))
+    learn.model.to("sim")
+    assert usual / 5 < tuned(learn) < usual * 5 and {p.device.type for p in learn.model.parameters()} == {"sim"}

@@ -6,7 +6,7 @@
 __all__ = ['LOWEST_RATE', 'HIGHEST_RATE', 'FAST_STEPS', 'SWEEP_STEPS', 'SLOW_RANGE', 'FEWEST_TRIAL_STEPS', 'FEWEST_TRIALS',
            'USUAL_TRIALS', 'FEWEST_STEPS', 'Tuning']
 
-# %% ../../../nbs/core/sweep/tune_lr.ipynb #87456500
+# %% ../../../nbs/core/sweep/tune_lr.ipynb #d06274fd
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ from fastai_guard._core.sweep.choosing import (
 )
 from .running import with_runner
 from .suggestions import SMALLEST_FALL
-from .trials import Budget, Sweep, batches_per_step, score
+from .trials import Budget, Sweep, batches_per_step, run_sweep, run_trial, score
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #23120816
 LOWEST_RATE, HIGHEST_RATE = 1e-7, 1e3
@@ -47,15 +47,15 @@ FEWEST_TRIAL_STEPS, FEWEST_TRIALS, USUAL_TRIALS = 50, 3, 5
 def _sweeps(budget: Budget) -> Sweep:
     spare = budget.steps_left - SWEEP_STEPS
     for_trials = spare if spare >= FEWEST_TRIALS * FEWEST_TRIAL_STEPS else 0
-    fast = budget.sweep(LOWEST_RATE, HIGHEST_RATE, min(FAST_STEPS, budget.steps_left // 2), stops_early=True)
+    fast = run_sweep(budget, LOWEST_RATE, HIGHEST_RATE, min(FAST_STEPS, budget.steps_left // 2), stops_early=True)
     highest = highest_rate(*fast)
-    return budget.sweep(highest / SLOW_RANGE, highest, budget.steps_left - for_trials)
+    return run_sweep(budget, highest / SLOW_RANGE, highest, budget.steps_left - for_trials)
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #5a728655
 def _trials(budget: Budget, rate: float) -> tuple[dict[float, float], float]:
     "The score at each rate tried, starting from `rate`, and that of the model as it is."
     steps = budget.steps_left // min(USUAL_TRIALS, budget.steps_left // FEWEST_TRIAL_STEPS)
-    trial = partial(budget.trial, valid_batches=steps * budget.per_step // 5)
+    trial = partial(run_trial, budget, valid_batches=steps * budget.per_step // 5)
     untrained, scores = trial(rate, 0), dict[float, float]()
     while budget.steps_left >= steps and len(scores) < 2 * USUAL_TRIALS:  # one that blows up early costs little
         scores[rate] = score(trial(rate, steps), untrained)
