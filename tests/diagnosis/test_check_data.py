@@ -132,6 +132,15 @@ def test_a_mask_with_a_stray_value():
     assert learn.check_data().bad_items["item"].tolist() == [str(Path("images/7.png"))]
 
 
+def test_masks_of_0_and_255_are_renumbered_and_neither_dropped_nor_ignored():
+    report = start(lambda: on_masks(lambda pixels: (pixels > 100) * 255, 2)).check_data()
+    assert len(report.bad_items) == 40 and all("y > 127" in finding.fix for finding in report)
+
+
+def test_an_empty_training_set_is_not_passed_off_as_clean():
+    assert [finding.code for finding in on_loaders(DataLoader([], bs=8)).check_data()] == ["empty-loader"]
+
+
 def test_the_guards_ignore_is_honoured_and_its_findings_stay_empty():
     learn = on_loaders(data.DataLoader(Stream(), 8)).add_cb(GuardCB(ignore="nonfinite-input"))
     assert list(report := learn.check_data()) == learn.guard.findings == [] and "Switched off" in str(report)
@@ -156,6 +165,13 @@ def test_rows_that_were_repeated_before_the_split_and_a_pasted_long_fix():
     assert set(finding.evidence["names"]) == expected and len(str(finding)) < 600
     exec(finding.fix.rpartition(": ")[2], scope := {"df": df, "learn": learn})
     assert set(df.index) - set(scope["df"].index) == expected
+
+
+def test_a_row_in_both_splits_and_a_copied_row_are_both_listed():
+    df = patient_table()
+    df.iloc[350] = df.iloc[7]
+    report = start(lambda: on_table(df, splits=(list(range(321)), list(range(320, 400))))).check_data()
+    assert report.bad_items["item"].tolist() == df.index[[320, 350]].tolist()
 
 
 def test_the_one_pair_of_equal_flowers_in_iris_is_no_leak():

@@ -174,6 +174,7 @@ class Scan:
         self.from_transforms: list[Finding] = []
         self.spoilt_transform: object | None = None
         self.bad_labels: dict[int, list[int]] = {}  # by position
+        self.first_bad_batch: Tensor | None = None  # its labels
         self.samples: list[Sample] = []
         self.labels: list[Tensor] | None = [] if split == "training" and keeps_dataset_order(loader) else None
 
@@ -193,6 +194,8 @@ def _note_labels(scan: Scan, positions: Sequence[int], batch: Any) -> None:
     if (bad := scan.classes.without_class(xb, yb)) is None or not (rows := rows_of(bad)):
         return
     y = yb[0].as_subclass(Tensor)
+    if scan.first_bad_batch is None:
+        scan.first_bad_batch = y.cpu().long()
     if len(positions) == 1:
         scan.bad_labels[positions[0]] = y[bad].unique().tolist()
     elif known := _positions_of(scan, positions, batch, len(y), rows):

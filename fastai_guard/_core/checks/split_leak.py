@@ -238,8 +238,10 @@ def leak_finding(learn: Learner, pairs: Pairs, by_name: bool) -> Finding:
     items = named(learn.dls.valid, positions, "validation")
     twins = named(learn.dls.train, [pairs[position] for position in positions], "training")
     verb = "is" if len(pairs) == 1 else "are"
-    message = f"{len(pairs)} of {n_valid} validation items {verb} in the training set too, which flatters the score."
-    message += f"\n{items}" if items.names == twins.names else f"\n{items}\nthe same as {twins}"
+    message = f"{len(pairs)} of {n_valid} validation items {verb} in the training set too: {items}."
+    if items.names != twins.names:
+        message += f"\nthe same as {twins}"
+    message += "\nthe model has seen their answers, so its validation score is too good"
     problems = [f"The same as training item {name!r}." for name in twins.names]
     evidence = items.evidence | {"problems": problems, "training_items": twins.positions, "training_names": twins.names}
     return Finding("split-leak", "warning", message, evidence, _fix(learn, items, twins, by_name))

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/core/diagnosis/check_data.ipynb #846c3221
+# %% ../../../nbs/core/diagnosis/check_data.ipynb #718d0af4
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain, repeat
 
 import torch
@@ -18,9 +19,9 @@ from fastcore.basics import patch
 from ..base.findings import counted, listed
 from ..base.report import Report
 from ..checks.classes import Classes
-from ..checks.every_item import AllItems
+from ..checks.every_item import AllItems, traceback_line
 from ..checks.scan import Scan, fill, why_not_scanned
-from .collector import Collector
+from .collector import Collector, unexplained
 from ..fit.callback import guards_of
 from ..items.names import Loader
 from ..items.positions import split_of
@@ -60,8 +61,10 @@ def check_data(
             skipped.append(f"the {split} loader, as {reason}")
             continue
         scans.append(Scan(self, loader, split, classes))
-        with collector.collecting():
+        try:
             fill(scans[-1], show_bar)
+        except Exception as error:  # not of one item: a batch transform has failed, or a worker has died
+            collector.record([replace(unexplained(error), fix=traceback_line(split))])
     collector.check(AllItems(self, scans))
     scope = _scope(scans, skipped, classes, collector.ignore)
     return Report(collector.findings(), scope=scope, drawers=drawers({scan.split: scan.loader for scan in scans}))
