@@ -1,13 +1,11 @@
 "The time and memory of `check_data`, and what the checks on the data add to a fit. Pass a fraction to shrink the data."
 
-import io
+import os
 import sys
 import tempfile
-import time
 import tracemalloc
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from statistics import median
 
@@ -22,6 +20,7 @@ from fastai.tabular.all import Categorify, TabularPandas, tabular_learner
 from fastai.vision.all import ImageBlock, Resize, verify_images
 from PIL import Image
 from sklearn.datasets import load_sample_images
+from timing import seconds
 
 from fastai_guard import GuardCB
 
@@ -29,13 +28,6 @@ FILES, ROWS = 10_000, 1_000_000
 WORKERS, TABLE_BATCH = 2, 1024
 DATA_CODES = ["split-leak", "target-leak", "split-shift", "unshuffled"]
 Work = Callable[[], object]
-
-
-def seconds(work: Work) -> float:
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
 
 
 def medians(rounds: int, *works: Work) -> list[float]:
@@ -135,6 +127,7 @@ def table(n_rows: int) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    os.register_at_fork(after_in_child=tracemalloc.stop)  # it would only slow the workers down
     fraction = float(sys.argv[1]) if len(sys.argv) > 1 else 1.0
     print("| Figure | Measured | Target |\n| --- | --- | --- |")
     images(int(FILES * fraction))

@@ -137,6 +137,13 @@ def test_masks_of_0_and_255_are_renumbered_and_neither_dropped_nor_ignored():
     assert len(report.bad_items) == 40 and all("y > 127" in finding.fix for finding in report)
 
 
+def test_a_rare_class_beyond_the_models_outputs_is_not_dropped():
+    rows = Rows(0, 100)
+    rows.y[[4, 9]] = 10
+    [finding] = on_loaders(data.DataLoader(rows, 32)).check_data()
+    assert "output" in finding.fix and "Drop" not in finding.fix
+
+
 def test_an_empty_training_set_is_not_passed_off_as_clean():
     assert [finding.code for finding in on_loaders(DataLoader([], bs=8)).check_data()] == ["empty-loader"]
 

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['Classes']
 
-# %% ../../../nbs/core/checks/classes.ipynb #67d094dc
+# %% ../../../nbs/core/checks/classes.ipynb #95769fc7
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from fastai.data.transforms import get_c
 from fastai.learner import Learner
 from fastai.torch_core import to_device
 from torch import Tensor
@@ -19,6 +18,7 @@ from torch import Tensor
 from ..base.origins import is_users
 from ..base.tensors import is_lazy_module
 from .labels import ignore_index, n_classes
+from .loss_kinds import outputs_for_data
 from .probe import forward, harmless
 from ..state import network
 
@@ -42,7 +42,7 @@ class Classes:
     def __init__(self, learn: Learner) -> None:
         is_users_loss = is_users(network.users_loss(learn)) or is_users(network.inner_loss(learn))  # may map labels
         self.learn, self.ignored = learn, None if is_users_loss else ignore_index(learn)
-        self.count = int(get_c(learn.dls)) if self.ignored is not None else 0
+        self.count = outputs_for_data(learn) if self.ignored is not None else 0
         self.has_asked_model = self.has_judged = self.has_met_labels = False
 
     def without_class(self, xb: Sequence[Any], yb: Sequence[Any]) -> Tensor | None:

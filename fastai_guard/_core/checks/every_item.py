@@ -6,7 +6,7 @@
 __all__ = ['FEW_LABELS', 'AllItems', 'traceback_line', 'items_that_stop_a_loader', 'no_items', 'values_not_finite',
            'labels_without_class', 'leak_by_content', 'copy_of_target', 'shift_in_scans', 'sorted_scan']
 
-# %% ../../../nbs/core/checks/every_item.ipynb #486c9dac
+# %% ../../../nbs/core/checks/every_item.ipynb #b420605a
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -110,7 +110,8 @@ FEW_LABELS = 0.05  # of the items
 
 def _label_fix(at: AllItems, scan: Scan, items: Items, values: list[int]) -> str:
     is_missing = scan.table is not None and values == [-1]
-    if len(items.positions) > max(1, FEW_LABELS * scan.n_items) and scan.first_bad_batch is not None and not is_missing:
+    are_many = len(items.positions) > max(1, FEW_LABELS * scan.n_items) and not is_missing
+    if (are_many or values[0] == scan.classes.count) and scan.first_bad_batch is not None:
         return labels_fix(at.learn, scan.first_bad_batch, values, scan.classes.count)
     return f"{drop_advice(items, at.loaders, WITHOUT_CLASS)}  # Or correct the labels."
 
