@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from datasets_kit import digits, mlp, on_masks, on_rows, on_table, on_tensors, patient_table, patients, start, tumours
 from fastai.callback.core import Callback
 from fastai.callback.mixup import CutMix, MixUp
+from fastai.callback.rnn import RNNCallback, RNNRegularizer
 from fastai.callback.schedule import minimum, steep
 from fastai.data.block import CategoryBlock
 from fastai.losses import (
@@ -25,7 +26,7 @@ from fastai.losses import (
 from fastai.optimizer import OptimWrapper
 from fastai.tabular.all import Normalize, TabularPandas, tabular_learner
 from fixes_kit import follow, learns
-from kit import Apply, body_and_head, codes
+from kit import Apply, body_and_head, codes, differing, weights
 from torch import nn
 
 from fastai_guard import GuardError
@@ -133,6 +134,8 @@ OUTPUTS = {
     "dict": Slip(lambda: returning(lambda x: dict(aux=-x, out=x), LabelSmoothingCrossEntropy()), "'out'"),
     "tuple, own loss": Slip(lambda: returning(lambda x: (x, None), lambda p, y: F.cross_entropy(p, y)), r"pred\[0\]"),
     "two alike": Slip(lambda: returning(lambda x: (-x, x)), "only the scores", classifier),
+    "one output for RNNCallback": Slip(lambda: classifier(cbs=[RNNCallback(), RNNRegularizer(2)]), "remove_cbs"),
+    "one number": Slip(lambda: returning(torch.mean), "Return the scores", classifier),
     "no return": Slip(lambda: returning(lambda x: None), "return", classifier),
     "raw scores": Slip(lambda: binary(nn.BCELoss(), y=IS_BENIGN[:, None]), "BCEWithLogits"),
     "raw scores, flat": Slip(lambda: binary(BCELossFlat()), "BCEWithLogits"),
@@ -254,6 +257,10 @@ def test_the_users_except_clause_still_catches_it():
     assert isinstance(caught.value, GuardError)
 
 
+def test_freezing_with_an_optimizer_of_pytorchs():
+    assert "OptimWrapper" in explained(start(ARGUMENTS["torch Adam"].build).freeze).fix
+
+
 def test_a_void_label_beside_two_classes_may_be_ignored():
     void = MASKS.where(X.view(-1, 8, 8) != 0.5, 255)
     assert "ignore_index=255" in explained(start(lambda: segmenter(y=void)).fit, 1).fix
@@ -272,9 +279,12 @@ def test_a_loss_of_the_users_is_not_replaced():
 @pytest.mark.parametrize("method", ["fit", "fit_one_cycle", "fit_flat_cos", "fine_tune"])
 def test_rate_and_epochs_swapped(method):
     learn = start(classifier)
+    before = weights(learn)
     finding = explained(getattr(learn, method), 0.02, 3)
-    assert finding.code == "argument-mismatch" and finding.fix.endswith(f"learn.{method}(3, 0.02)")
-    assert finding.fix.startswith("Build the learner again") == (method == "fine_tune")
+    assert finding.code == "argument-mismatch" and finding.fix == f"learn.{method}(3, 0.02)"
+    assert not differing(before, weights(learn))
+    follow(finding.fix, learn)
+    assert learn.recorder.values[-1][1] < 1.5
 
 
 RATES = {

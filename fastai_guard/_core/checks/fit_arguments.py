@@ -63,11 +63,7 @@ def epochs_not_whole(at: Crash) -> Iterator[Finding]:
     names = [name for name in _COUNTS if name in given and not _is_count(given[name])]
     if names and isinstance(at.error, TypeError) and at.stage in ("arguments", "between"):
         rate = first(given[name] for name in _RATES if name in given)
-        fact, fix = _count_problem(at.call, names[0], rate)
-        if at.call.finished and _is_count(rate):
-            fact += f"\nthe frozen epoch has already trained at a rate of {rate}, which may have ruined the weights"
-            fix = f"Build the learner again, and call {fix}"
-        yield bad_argument(at, names[0], fact, fix)
+        yield bad_argument(at, names[0], *_count_problem(at.call, names[0], rate))
 
 # %% ../../../nbs/core/checks/fit_arguments.ipynb #ca941ba5
 def _parts(rate: Any) -> list[Any]:

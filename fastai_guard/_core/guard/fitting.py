@@ -59,6 +59,7 @@ def _fit_method(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwar
         return stock(learn, *args, **kwargs)
     with own_cbs_added(learn, arguments.pop("cbs", None)) as others:
         with _calling(learn, Call(stock.__name__, dict(arguments), copy_hypers(learn.opt))):
+            range(arguments.get("epochs", 0))  # fine_tune would first train its frozen epoch, at a swapped rate
             return stock(learn, **arguments, cbs=others)
 
 

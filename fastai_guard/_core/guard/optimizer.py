@@ -47,7 +47,11 @@ def _create_opt(stock: Callable[..., Any], learn: Learner) -> None:
 # %% ../../../nbs/core/guard/optimizer.ipynb #c6c5c9ef
 @around("freeze_to", again=True)
 def _freeze_to(stock: Callable[..., Any], learn: Learner, n: int) -> None:
-    stock(learn, n)
+    try:
+        stock(learn, n)
+    except AttributeError as error:  # the optimizer may not be one of fastai's
+        explain(Crash(learn, error, "optimizer", calls.get(id(learn)) or Call()))
+        raise
     notes(learn.opt).pop("frozen_in_fit", None)  # what is frozen now is the user's choice
 
 
