@@ -122,7 +122,8 @@ def frozen() -> Iterator[Row]:
         learn.model.requires_grad_(False).fc.requires_grad_(True)
         learn.fit(1)
         *others, last = megabytes("*.pth")
-        result = f"{sum(megabytes('*.constants')):.0f} MB once, {max(others):.1f} MB in each checkpoint, {last:.0f} MB in the last"
+        once = sum(megabytes("*.constants"))
+        result = f"{once:.0f} MB once, {max(others):.1f} MB in each checkpoint, {last:.0f} MB in the last"
     yield "ResNet-18 with a frozen body", result, "once a fit, and in its last file"
 
 

@@ -195,6 +195,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'fastai_guard/_core/base/upstream.py'),
                                                   'fastai_guard._core.base.upstream.norms': ( 'core/base/upstream.html#norms',
                                                                                               'fastai_guard/_core/base/upstream.py'),
+                                                  'fastai_guard._core.base.upstream.plain_tensor_calls': ( 'core/base/upstream.html#plain_tensor_calls',
+                                                                                                           'fastai_guard/_core/base/upstream.py'),
                                                   'fastai_guard._core.base.upstream.run_epochs': ( 'core/base/upstream.html#run_epochs',
                                                                                                    'fastai_guard/_core/base/upstream.py'),
                                                   'fastai_guard._core.base.upstream.saved_result': ( 'core/base/upstream.html#saved_result',

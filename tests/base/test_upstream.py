@@ -143,6 +143,13 @@ def test_the_loop_over_epochs_does_nothing_else():
     assert "self._with_events(self._do_epoch, 'epoch', CancelEpochException)" in source
 
 
+def test_a_subclass_can_act_as_a_plain_tensor():
+    image = torch.ones(2).as_subclass(type("Image", (torch.Tensor,), {}))
+    with upstream.plain_tensor_calls():
+        assert type(image + 1) is torch.Tensor
+    assert type(image + 1) is type(image)
+
+
 def test_no_other_module_reads_a_private_attribute():
     trees = {
         file: ast.parse(file.read_text(encoding="utf-8")) for file in Path(fastai_guard.__file__).parent.rglob("*.py")
@@ -153,4 +160,4 @@ def test_no_other_module_reads_a_private_attribute():
     fields = [line for n in nodes if isinstance(n, ast.ClassDef) for line in n.body if isinstance(line, ast.Assign)]
     ours |= {target.id for line in fields for target in line.targets if isinstance(target, ast.Name)}
     read = {n.attr for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[-1] != "_"}
-    assert read - ours == {"_getframe", "_make"}  # both documented by Python
+    assert read - ours == {"_getframe", "_make", "_replace", "_fields"}  # all documented by Python

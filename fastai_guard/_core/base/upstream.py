@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'OPTIMIZER_FLAGS', 'DRAWN_INDICES', 'LOADER_DEVICE',
            'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'METRICS', 'SCALER_FIELDS', 'hook_tables',
-           'buffer_table', 'state_metadata', 'unwrap', 'norms', 'flattened', 'copy_all', 'sparse_values',
-           'saved_result', 'memory_address', 'has_stock_dispatch', 'set_batch', 'run_epochs', 'drop_batch']
+           'buffer_table', 'state_metadata', 'unwrap', 'norms', 'flattened', 'copy_all', 'plain_tensor_calls',
+           'sparse_values', 'saved_result', 'memory_address', 'has_stock_dispatch', 'set_batch', 'run_epochs',
+           'drop_batch']
 
 # %% ../../../nbs/core/base/upstream.ipynb #25d80554
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -68,6 +70,11 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def plain_tensor_calls() -> AbstractContextManager[object]:
+    "A block in which tensor subclasses, such as fastai's, act as plain tensors, which is many times quicker."
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     "The stored values of a sparse tensor, coalesced or not."
     return tensor._values() if tensor.is_sparse else tensor.values()
@@ -92,7 +99,7 @@ WORKER_ITERATOR = "_iterator"  # where a PyTorch loader keeps its persistent wor
 STORED_ARGUMENTS = "__stored_args__"
 BATCH_ATTRIBUTES = ("dl", "xb", "yb", "pred", "loss", "loss_grad")
 METRICS = "_metrics"  # where a learner keeps them
-SCALER_FIELDS = {  # for the entries of a GradScaler's `state_dict`, the attribute in use, and that before the first batch
+SCALER_FIELDS = {  # for a GradScaler's `state_dict`: the attribute in use, and that before the first batch
     "scale": ("_scale", "_init_scale"),
     "_growth_tracker": ("_growth_tracker", "_init_growth_tracker"),
 }

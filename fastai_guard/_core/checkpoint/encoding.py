@@ -11,7 +11,7 @@ import hashlib
 import operator
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
@@ -101,6 +101,7 @@ class Encoder:
         self.arrays: dict[str, Tensor | np.ndarray] = {}  # the live values of the nodes that have any
         self.unsavable: dict[str, object] = {}  # the user's objects that a file cannot make anew, by path
         self.found: list[Found] | None = None  # make this a list, to be told of each slot
+        self.progress: Container[str] = ()  # paths that are known to have changed, and so need no digest
         self._paths: dict[int, tuple[str, object]] = {}  # holds each object, so that its id is not used again
         self._queue = deque[tuple[Any, str, Place]]()
 
@@ -141,7 +142,9 @@ def _has_node(thing: Any, kind: str, zone: Zone) -> bool:
         return has_values(thing) and is_state(thing, zone)
     if kind == "array":
         return thing.dtype.kind in "biufcSU" and is_state(thing, zone)
-    return is_open(thing) if kind == "object" else isinstance(thing, tuple) if kind == "small" else kind != "nothing"
+    if kind == "small":  # a tuple that is too long or too rich for a slot; in a dataset, a row is only data
+        return isinstance(thing, tuple) and (zone is not Zone.DATA or not all(isinstance(t, Tensor) for t in thing))
+    return is_open(thing) if kind == "object" else kind != "nothing"
 
 # %% ../../../nbs/core/checkpoint/encoding.ipynb #09e1356a
 @patch
@@ -200,7 +203,7 @@ def _node(self: Encoder, thing: Any, kind: str, place: Place) -> Node:
         node = (
             self._tensor(thing, place) if kind == "tensor" else {"array": thing.dtype.str, "shape": list(thing.shape)}
         )
-        node["digest"] = None if place.always else digest(thing)
+        node["digest"] = None if place.always or place.path in self.progress else digest(thing)
     else:
         node = self._object(thing, place) if kind == "object" else self._container(thing, place)
     if place.always:
@@ -302,16 +305,15 @@ def _sequence(self: Encoder, owner: object, items: Any, place: Place) -> Node:
     if type(owner) is list and is_log(items, least=4):
         with suppress(RuntimeError, TypeError), torch.no_grad():  # they may be on several devices
             self.arrays[place.path] = log = stored(torch.stack(items))
-            return {"log": digest(log), "beside_model": not log.is_cpu}
+            return {"log": None if place.path in self.progress else digest(log), "beside_model": not log.is_cpu}
     return {"items": self._items(owner, place, items)}
 
 # %% ../../../nbs/core/checkpoint/encoding.ipynb #aabcd608
 @patch
 def _tensor(self: Encoder, t: Tensor, place: Place) -> Node:
-    view = t if type(t) in (Tensor, nn.Parameter) else t.as_subclass(Tensor)  # a subclass's attributes are slow to read
-    beside_model = view.device == self.home and (view.ndim > 0 or not view.is_cpu)
-    node: Node = {"tensor": str(view.dtype), "shape": list(view.shape), "beside_model": beside_model}
-    if (view.requires_grad or isinstance(t, nn.Parameter)) and t.is_leaf:
+    beside_model = t.device == self.home and (t.ndim > 0 or not t.is_cpu)
+    node: Node = {"tensor": str(t.dtype), "shape": list(t.shape), "beside_model": beside_model}
+    if t.is_leaf and (t.requires_grad or isinstance(t, nn.Parameter)):
         node |= {"requires_grad": t.requires_grad, "grad": self._gradient(t.grad, place)}
     return node
 

@@ -57,7 +57,9 @@ class Progress:
 
     def encode(self) -> Encoder:
         "The learner as it is now."
-        return encode(self.parts.encoder(self.skip, self.baseline), self.parts.all())
+        encoder = self.parts.encoder(self.skip, self.baseline)
+        encoder.progress = self.trained
+        return encode(encoder, self.parts.all())
 
     def note_prepared(self) -> None:
         "Call this after `before_fit`."

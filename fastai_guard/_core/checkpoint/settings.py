@@ -159,8 +159,6 @@ def _is_compared(scope: Scope, found: Found, is_state: bool) -> bool:
 
 # %% ../../../nbs/core/checkpoint/settings.ipynb #e616e5cc
 def _is_drawn(scope: Scope, value: object) -> bool:
-    if not isinstance(value, Tensor | np.ndarray):
-        return False
     if scope.group == "model":
         return not scope.passed
     return (
@@ -205,7 +203,7 @@ def read_settings(learn: Learner, parts: dict[str, Any], encoder: Encoder) -> Se
             scopes[name] = Scope(group, type(part), in_data=group == "transforms")
             groups.setdefault(group, {}).update(_own_entries(name, part, group))
     for found, scope in _options(encoder, scopes):
-        if _is_drawn(scope, found.value):
+        if found.path in encoder.arrays and _is_drawn(scope, found.value):
             drawn.add(found.path)
         elif _is_compared(scope, found, is_state=found.path in encoder.arrays):
             groups[scope.group][found.path] = as_text(found.value)

@@ -17,7 +17,7 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import Tensor, nn
 
-from ..base.upstream import BATCH_ATTRIBUTES, METRICS, unwrap
+from ..base.upstream import BATCH_ATTRIBUTES, METRICS, plain_tensor_calls, unwrap
 from .attributes import constructor_arguments
 from .encoding import Encoder, Node
 from ..state import network
@@ -96,6 +96,7 @@ def encoder(self: Parts, skip: Iterable[object] = (), earlier: dict[str, Node] |
 
 def encode(encoder: Encoder, parts: dict[str, Any]) -> Encoder:
     "Add `parts` to `encoder`, and return it."
-    for name, thing in parts.items():
-        encoder.add(name, thing, always=name.startswith(_ALL_PROGRESS))
+    with plain_tensor_calls():
+        for name, thing in parts.items():
+            encoder.add(name, thing, always=name.startswith(_ALL_PROGRESS))
     return encoder

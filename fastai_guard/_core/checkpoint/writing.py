@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['Built', 'Writer']
 
-# %% ../../../nbs/core/checkpoint/writing.ipynb #df48a14e
+# %% ../../../nbs/core/checkpoint/writing.ipynb #3b80c5b3
+import os
 from collections.abc import Container, Iterator
+from pathlib import Path
 from typing import Any
 
 from fastai.callback.progress import ProgressCallback
@@ -17,7 +19,7 @@ from torch import Tensor, nn
 from ..base.findings import Finding, listed
 from ..base.reporter import say
 from ..base.tensors import has_values, is_lazy_module, nonfinite, stored, tensors_in
-from ..base.upstream import unwrap
+from ..base.upstream import plain_tensor_calls, unwrap
 from .constants import share_constants
 from .contents import ConstantsEntry, Header, Position
 from .files import in_brief
@@ -157,7 +159,8 @@ def _own_contents(self: Writer, position: Position) -> tuple[dict[str, Any], lis
     shares = is_first and not position["finished"]
     self.constants = share_constants(run.folder, run.standing.step, state, self.constants) if shares else None
     elsewhere = self.constants["digests"] if self.constants else {}
-    packed, large = pack(state, elsewhere)
+    with plain_tensor_calls():
+        packed, large = pack(state, elsewhere)
     model = _plain_weights(self.learn.model, state, large, elsewhere) if is_first else {}
     contents = {"model": model, "ranks": [{"state": packed, "data_order": self._packed_order()}]}
     return contents, list(self.built.missing(self.learn, encoder.unsavable))
@@ -196,7 +199,10 @@ def write(self: Writer, position: Position, logs: LogSizes) -> None:
             if not ranks.rank:
                 self._write_file(position, logs, contents)
         except Exception as error:
-            problem = in_brief(error), f"{no_room} Check that it can be written to."
+            problem = (
+                in_brief(error).replace(f"{Path.cwd()}{os.sep}", ""),
+                f"{no_room} Check that it can be written to.",
+            )
     self.fit.reporter.report(findings)
     if problem:
         self.warn(position["step"], *problem)

@@ -9,6 +9,7 @@ __all__ = ['ROW_VALUES', 'MOST_VALUES', 'MOST_OBJECTS', 'per_row', 'spaced', 'fe
 # %% ../../../nbs/core/items/fingerprint.ipynb #4ce319d3
 import hashlib
 import random
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -89,8 +90,11 @@ def _number_hashes(rows: Tensor | np.ndarray) -> np.ndarray:
     if isinstance(rows, Tensor):
         rows = (rows.abs() if rows.is_complex() else rows).cpu()
         rows = (rows.float() if rows.is_floating_point() else rows).numpy()
-    whole = rows.dtype.kind in "biu"
-    numbers = rows.astype(np.int64) if whole else np.nan_to_num(rows.real.astype(np.float32), nan=-1e38).view(np.int32)
+    if rows.dtype.kind in "biu":
+        numbers = rows.astype(np.int64, copy=False)
+    else:
+        floats = rows.real.astype(np.float32, copy=False)
+        numbers = np.where(np.isnan(floats), -1, floats.view(np.int32))  # a NaN's bits differ between machines
     weights = pd.util.hash_array(np.arange(1, rows.shape[1] + 1)) | np.uint64(1)
     return pd.util.hash_array(np.einsum("ij,j->i", numbers, weights.view(np.int64)))
 
@@ -142,7 +146,7 @@ class Fingerprint(TypedDict):
     "Plain data that stands for the items of a loader."
 
     rows: int
-    columns: dict[str, list[Any]]  # for each, a hash of its rows in order, and the sum of their hashes
+    columns: dict[str, list[int]]  # for each, a hash of its rows in order, and the sum of their hashes
 
 
 def _columns(dataset: Any, n: int) -> Iterator[tuple[str, Any]]:
@@ -163,7 +167,7 @@ def fingerprint(loader: Any) -> Fingerprint:
     dataset = getattr(loader, "dataset", loader)
     n, indices = length(dataset) or 0, sampled(fields(loader).get("batch_sampler"))
     hashes = ((name, _row_hashes(rows)) for name, rows in [*_columns(dataset, n), ("sampler", indices)])
-    columns = {name: [hashlib.sha256(rows.tobytes()).hexdigest()[:12], int(rows.sum())] for name, rows in hashes}
+    columns = {name: [zlib.crc32(rows.data), int(rows.sum())] for name, rows in hashes}
     return {"rows": len(indices) or n, "columns": columns}
 
 # %% ../../../nbs/core/items/fingerprint.ipynb #7b8c352d
@@ -184,7 +188,7 @@ def _differing_columns(saved: Fingerprint, present: Fingerprint) -> list[str]:
 
 
 def _sums(splits: list[Fingerprint], name: str) -> list[int]:
-    return [split["columns"].get(name, ["", 0])[1] for split in splits]
+    return [split["columns"].get(name, [0, 0])[1] for split in splits]
 
 # %% ../../../nbs/core/items/fingerprint.ipynb #678d0bff
 def item_change(saved: list[Fingerprint], present: list[Fingerprint]) -> ItemChange | None:
