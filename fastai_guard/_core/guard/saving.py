@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTE', 'exporting', 'draft_of', 'intercepted', 'explain_failure']
 
-# %% ../../../nbs/core/guard/saving.ipynb #31333184
+# %% ../../../nbs/core/guard/saving.ipynb #89ae345d
 import inspect
 import json
 import os

@@ -37,8 +37,6 @@ from fastai_guard._core.state.objects import (
     with_state,
 )
 
-from .objects import CONTAINERS, set_field, slots  # noqa: F401  # isort: skip
-
 # %% ../../../nbs/core/state/graph.ipynb #adda7929
 class Zone(IntEnum):
     MODEL, LOADER, DATA = range(3)

@@ -36,8 +36,6 @@ from .optimizers import misplaced_state
 from .records import LogRecord, ObjectRecord
 from .scan import Scope
 
-from .records import remember_all  # noqa: F401  # isort: skip
-
 # %% ../../../nbs/core/state/snapshot.ipynb #20ef49d2
 def _remember_placement(learn: Learner) -> Callable[[], None]:
     tables = [buffer_table(module) for module in network.modules(learn).values()]
