@@ -10,7 +10,7 @@ demo: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/python tools/demo.py nbs/quickstart.ipynb
 
 test: lint check-export $(VENV)/.has-test
-	$(BIN)/nbdev-test
+	OMP_NUM_THREADS=1 $(BIN)/python tools/run_notebooks.py
 	$(BIN)/pytest -q -n 2
 
 lint: $(VENV)/.has-dev $(VENV)/.has-test
@@ -55,7 +55,7 @@ scorecard: $(VENV)/.has-bench
 
 # Run every notebook, and save what it shows. The site is built from these outputs.
 outputs: $(VENV)/.has-dev $(VENV)/.has-test
-	PYTHONWARNINGS=ignore::FutureWarning $(BIN)/nbdev-test --save
+	OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore::FutureWarning $(BIN)/python tools/run_notebooks.py --save
 	$(BIN)/python tools/tidy_outputs.py
 
 # The site goes to _docs/. The README's links lead to the notebooks.
