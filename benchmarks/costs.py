@@ -4,13 +4,9 @@ Each time is a ratio to the same fit without the guard, from the same run. `--qu
 see that the script works. Nothing here calls the garbage collector, since a user would not.
 """
 
-import io
 import resource
 import sys
-import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
 from functools import partial
 from multiprocessing import get_context
 from statistics import median, quantiles
@@ -20,6 +16,7 @@ import torch
 from fastai.learner import Learner
 from fastai.torch_core import params
 from models import Build, resnet, small
+from timing import seconds
 
 from fastai_guard import GuardCB
 
@@ -69,13 +66,6 @@ ROWS = [
     Row("Small network with a table of 100,000 lists, 10 epochs of 100 batches", with_table, 10, 100, 4, 1.25),
     Row("Small network, 1,000 epochs of one batch", one_batch, 1000, 1, 3, 1.3),
 ]
-
-
-def seconds(work: Callable[[], object]) -> float:
-    with redirect_stdout(io.StringIO()):
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
 
 
 def time_row(row: Row) -> str:
