@@ -27,6 +27,7 @@ from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat, MSELossFlat
+from fastai.metrics import R2Score
 from fastai.tabular.all import Categorify, FillMissing, TabularPandas, tabular_learner
 from fastai.torch_core import TensorImage
 from fastai.vision.data import ImageDataLoaders
@@ -379,3 +380,12 @@ def test_a_sample_that_cannot_be_copied_does_not_end_the_fit(monkeypatch):
     learn.fit(1)
     [finding] = learn.guard.findings
     assert finding.severity == "warning" and "could not look for split-shift" in finding.message
+
+
+def test_a_metric_that_crashes_on_a_bad_validation_row_does_not_hide_the_row():
+    df = patient_table()
+    df.loc[df.index[390], "bmi"] = math.inf
+    learn = start(lambda: on_table(df, splits=FIRST_320, metrics=R2Score()))
+    with pytest.raises(ValueError):
+        learn.fit(1)
+    assert learn.guard.report.bad_items["item"].tolist() == [df.index[390]]

@@ -67,4 +67,11 @@ class ValidationWatcher(Watcher):
             return
         if len(bad) == batches and not all(map(is_in_rows, bad)) and bad[0].code != "nonfinite-state":
             self.divergence.diverge("the loss is not finite on any validation batch", fact_of(bad[0]))
+        self.report(bad, batches)
+
+    def interrupted(self, error: BaseException) -> None:
+        if isinstance(error, Exception):  # a metric may have crashed on these rows
+            self.report(list(filter(is_in_rows, self.bad)), self.batches)
+
+    def report(self, bad: list[Finding], batches: int) -> None:
         self.reporter.report(_summed_up(self.learn, same, batches) for same in groupby(bad, "code").values())
