@@ -47,8 +47,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_guard/_core/base/options.py'),
                                                  'fastai_guard._core.base.options.known_options_only': ( 'core/base/options.html#known_options_only',
                                                                                                          'fastai_guard/_core/base/options.py'),
-                                                 'fastai_guard._core.base.options.refuse_unknown': ( 'core/base/options.html#refuse_unknown',
-                                                                                                     'fastai_guard/_core/base/options.py'),
                                                  'fastai_guard._core.base.options.require_count': ( 'core/base/options.html#require_count',
                                                                                                     'fastai_guard/_core/base/options.py'),
                                                  'fastai_guard._core.base.options.require_flag': ( 'core/base/options.html#require_flag',
