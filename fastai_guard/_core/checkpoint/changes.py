@@ -56,7 +56,7 @@ def _item_differences(saved: Setup, present: Setup) -> Iterator[Difference]:
     if change := item_change(saved["items"], present["items"]):
         columns = f" in column {listed(change.columns, 3)}" if change.columns and change.cause == "values" else ""
         for n in change.splits:
-            rows = (setup["items"][n]["rows"] for setup in (saved, present))
+            rows = saved["items"][n]["rows"], present["items"][n]["rows"]
             yield Difference("items", ("training split", "validation split")[n], *rows, change.cause + columns)
 
 # %% ../../../nbs/core/checkpoint/changes.ipynb #8e72ec45

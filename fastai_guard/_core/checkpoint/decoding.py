@@ -7,7 +7,7 @@ __all__ = ['KEEP', 'from_small_value', 'Child', 'Decoder']
 
 # %% ../../../nbs/core/checkpoint/decoding.ipynb #1be645aa
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
@@ -56,7 +56,9 @@ def from_small_value(slot: Slot, live: Any = KEEP) -> Any:
             return type(live)(value)
     if kind == "number":
         return np.dtype(slot["dtype"]).type(value)
-    return {"path": Path, "bytes": bytes.fromhex, "range": lambda ends: range(*ends)}.get(kind, lambda _: KEEP)(value)
+    if kind == "range":
+        return range(*value)
+    return Path(value) if kind == "path" else bytes.fromhex(value) if kind == "bytes" else KEEP
 
 # %% ../../../nbs/core/checkpoint/decoding.ipynb #09f78bee
 class Child(NamedTuple):
@@ -75,7 +77,7 @@ def _ref(slot: Slot) -> str | None:
 class Decoder:
     "Puts nodes into live objects."
 
-    def __init__(self, nodes: dict[str, Node], tensors: dict[str, Tensor], home: torch.device) -> None:
+    def __init__(self, nodes: dict[str, Node], tensors: Mapping[str, Tensor], home: torch.device) -> None:
         self.nodes, self.tensors, self.home = nodes, tensors, home
         self.objects: dict[str, Any] = {}  # the live object of each node that has one
         self.lost: dict[str, None] = {}  # the paths of modules that had no live object

@@ -45,4 +45,4 @@ def as_bytes(array: np.ndarray) -> Tensor:
 def digest(values: Tensor | np.ndarray) -> str:
     "A short text that stands for the values of a tensor or an array."
     sums = byte_sums(values if isinstance(values, Tensor) else as_bytes(values))
-    return hashlib.sha256(sums.cpu().numpy()).hexdigest()[:12]
+    return hashlib.sha256(sums.cpu().numpy().tobytes()).hexdigest()[:12]

@@ -9,7 +9,7 @@ __all__ = ['SMALL_TENSOR', 'State', 'Packed', 'on_host', 'pack', 'unpack']
 import json
 import math
 from collections.abc import Container, Mapping
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ class State(NamedTuple):
 
     roots: dict[str, Slot]  # For each part
     nodes: dict[str, Node]
-    arrays: dict[str, Tensor | np.ndarray]  # The values of the nodes that have any. In a file, all are tensors.
+    arrays: Mapping[str, Any]  # The tensor or NumPy array of each node that has one. In a file, all are tensors.
     trained: set[str]  # The paths that are progress
     prepared: set[str]  # The paths that `before_fit` has set
 

@@ -150,8 +150,9 @@ def _was_allowed(self: Run, difference: Difference) -> bool:
     newest, accepted = self.folder.header_of(), self.standing.accepted
     if self.standing.fit < self.reached or accepted.get(difference.name, ...) == difference.present:
         return True
-    is_broken_off = newest is not None and not newest["finished"]
-    return is_broken_off and newest["settings"].get(difference.group, {}).get(difference.name) == difference.saved
+    if newest is None or newest["finished"]:
+        return False
+    return newest["settings"].get(difference.group, {}).get(difference.name) == difference.saved
 
 
 @patch

@@ -33,6 +33,9 @@ class SaveWatcher(Watcher):
 
     signals = (signal.SIGTERM,)
     step = 0  # training batches in the whole run
+    writer: Writer
+    workers: WorkerDeaths
+    since: float  # the time of the last checkpoint
     holding = False  # whether an interrupt must wait for the next boundary
     rollback_point: tuple[Boundary, State] | None = None  # what a rollback does not restore, and the data order
     has_gone_back = diverged_on_all_ranks = False

@@ -55,7 +55,7 @@ def _start_afresh_or_refuse(run: Run, options: Options, obstacles: list[Differen
 def _comparable(learn: Learner, run: Run, present: Setup) -> Setup:
     "`present`, with what it takes to compare it with files of version 1, if there are any left to meet."
     if any(not header["settings"] and header["fit"] >= run.standing.fit for header in run.folder.headers.values()):
-        return Setup(**present | {"identity": present["identity"] | identity_version_1(learn)})
+        return {**present, "identity": present["identity"] | identity_version_1(learn)}
     return present
 
 

@@ -167,7 +167,7 @@ def _end(self: FitInRun, kind: object, error: BaseException | None, traceback: o
         self.progress.note_trained(self.progress.encode())
         run.trained |= self.progress.trained
         schedule = {key: value for key, value in self.setup["identity"].items() if key.startswith("schedule")}
-        now = Setup(**self.setup | {"identity": self.identity() | schedule})
+        now: Setup = {**self.setup, "identity": self.identity() | schedule}
         run.note_broken(
             Broken(run.standing.fit, now, setup_hash(self.setup), [[f.code, f.message, f.fix] for f in findings])
         )

@@ -75,6 +75,7 @@ def go_back(self: WayBack) -> Boundary | str:
         return self.latest
     if False not in self.boundaries or (self.latest is not self.boundaries[False] and not self.model_at_step):
         return "gradients of several batches were waiting for a step"
-    (self.model_at_step or step.mark).undo()
+    if mark := self.model_at_step or step.mark:
+        mark.undo()
     step.drop_gradients()
     return self.boundaries[False]

@@ -131,7 +131,9 @@ def _header(self: Writer, position: Position, constants: ConstantsEntry | None) 
     watchers = {type(watcher).__name__: saved for watcher in self.fit.routes.watchers if (saved := watcher.actions())}
     return Header(
         **position,
-        **place.setup | {"settings": place.progress.unchanged_settings()},
+        identity=place.setup["identity"],
+        items=place.setup["items"],
+        settings=place.progress.unchanged_settings(),
         fit=standing.fit,
         abandoned=[[fit, raised] for fit, raised in sorted(standing.abandoned.items())],
         untrained=dict(standing.untrained),

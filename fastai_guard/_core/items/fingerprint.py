@@ -99,10 +99,11 @@ def _number_hashes(rows: Tensor | np.ndarray) -> np.ndarray:
     return pd.util.hash_array(np.einsum("ij,j->i", numbers, weights.view(np.int64)))
 
 
-def _array_hashes(array: Tensor | np.ndarray, most: int = MOST_VALUES) -> np.ndarray:
+def _array_hashes(array: Any) -> np.ndarray:
+    "A hash of each row of a tensor or a NumPy array."
     width = int(np.prod(array.shape[1:]))
     places = np.array(spaced(width, ROW_VALUES), dtype=np.int64)
-    sample = array[:: spaced(len(array), most // max(1, len(places))).step]
+    sample = array[:: spaced(len(array), MOST_VALUES // max(1, len(places))).step]
     columns = np.unravel_index(places, array.shape[1:]) if array.ndim > 1 and width else ()
     return _number_hashes(sample[(slice(None), *columns)].reshape(len(sample), len(places)))
 
