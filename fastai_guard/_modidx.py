@@ -1523,6 +1523,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'fastai_guard/_core/checks/metrics.py')},
             'fastai_guard._core.checks.mixing': { 'fastai_guard._core.checks.mixing._cannot_mix': ( 'core/checks/mixing.html#_cannot_mix',
                                                                                                     'fastai_guard/_core/checks/mixing.py'),
+                                                  'fastai_guard._core.checks.mixing._has_score_for_each_class': ( 'core/checks/mixing.html#_has_score_for_each_class',
+                                                                                                                  'fastai_guard/_core/checks/mixing.py'),
                                                   'fastai_guard._core.checks.mixing._two_mixers': ( 'core/checks/mixing.html#_two_mixers',
                                                                                                     'fastai_guard/_core/checks/mixing.py'),
                                                   'fastai_guard._core.checks.mixing._y_int_fix': ( 'core/checks/mixing.html#_y_int_fix',

@@ -120,6 +120,7 @@ ARGUMENTS = {
         r"y.float\(\)",
         lambda: classifier(BCEWithLogitsLossFlat(), mlp(64, 3), y=SEVERAL, cbs=MixUp()),
     ),
+    "MixUp, classes under BCE": Slip(lambda: classifier(BCEWithLogitsLossFlat(), cbs=MixUp()), "CrossEntropy"),
     "two MixUps": Slip(lambda: classifier(cbs=[MixUp(), MixUp()]), "remove_cbs"),
     "CutMix on vectors": Slip(lambda: classifier(cbs=CutMix()), "remove_cb"),
     "MixUp on a table": Slip(lambda: on_table(patient_table(), cat=["sex"], layers=[4], cbs=MixUp()), "remove_cb"),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cannot_mix', 'loss_without_reduction']
 
-# %% ../../../nbs/core/checks/mixing.ipynb #164f2371
+# %% ../../../nbs/core/checks/mixing.ipynb #37c11504
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -19,19 +19,27 @@ from ..base.tensors import tensors_in
 from .arguments import bad_argument
 from .loss_kinds import loss_kind
 from .moments import Crash
+from .probe import forward, harmless
 from .registry import check
 from .scene import is_in_loss
 from .tracebacks import failed_callback
 from ..state import network
 
-# %% ../../../nbs/core/checks/mixing.ipynb #ce2122b9
+# %% ../../../nbs/core/checks/mixing.ipynb #eff18435
+def _has_score_for_each_class(learn: Learner) -> bool:
+    "Whether the model gives several scores for each target, which makes the targets class numbers."
+    with harmless(learn), torch.no_grad():
+        pred = forward(learn, learn.xb)
+    return isinstance(pred, Tensor) and isinstance(learn.y, Tensor) and pred.numel() > learn.y.numel()
+
+
 def _y_int_fix(learn: Learner) -> str:
     loss, kind = network.users_loss(learn), loss_kind(network.users_loss(learn))
-    if kind in ("binary", "numbers"):
+    if kind in ("binary", "numbers") and not _has_score_for_each_class(learn):
         return "Convert the targets in the dataset: y.float()"
     if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
         return "learn.loss_func.y_int = True  # CrossEntropyLossFlat has that already"
-    if loss is F.cross_entropy:
+    if loss is F.cross_entropy or kind in ("binary", "numbers"):
         return f"learn.loss_func = CrossEntropyLossFlat({'axis=1' if learn.y.ndim > 2 else ''})"
     if kind:
         return "learn.loss_func = partial(learn.loss_func); learn.loss_func.y_int = True"
