@@ -4,14 +4,12 @@ Words on the command line choose the tasks whose name or half has one of them. E
 written to build/best_rates.json.
 """
 
-import io
 import json
 import math
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,6 +20,7 @@ import torch
 from fastai.callback.schedule import minimum, slide, steep, valley
 from fastcore.xtras import working_directory
 from tasks import DEVELOPMENT, HELD_OUT, TASKS, Task
+from timing import quiet
 
 import fastai_guard  # noqa: F401  (adds tune_lr)
 
@@ -71,7 +70,7 @@ class Result:
 
 def measure(task: Task) -> Result:
     final_loss = cache(task.final_loss)
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+    with quiet():
         rates = dict(suggestions(task))
     best = grid_rate(best_place(lambda place: final_loss(grid_rate(place))))
     losses = {rate: final_loss(rate) for rate in (*rates.values(), *map(grid_rate, CONSTANTS))}

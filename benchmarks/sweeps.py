@@ -1,15 +1,10 @@
 "The time of `safe_lr_find` beside other sweeps, and the time and memory of `tune_lr` beside a stock fit."
 
-import gc
-import io
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
-from statistics import median, quantiles
 
 import numpy as np
 import peers
@@ -17,38 +12,13 @@ import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.xtras import working_directory
-from models import Build, resnet, small
+from models import resnet, small
+from timing import Work, compare, quiet, seconds, tensor_bytes
 
 import fastai_guard  # noqa: F401  (adds safe_lr_find and tune_lr)
 
-Work = Callable[[Learner], object]
 START, END, STEPS = 1e-7, 0.1, 100
 ADAM = peers.OPTIMIZERS["Adam"]
-
-
-def quietly(work: Work, learn: Learner) -> None:
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        work(learn)
-
-
-def seconds(build: Build, work: Work) -> float:
-    learn, start = build(), time.perf_counter()
-    quietly(work, learn)
-    return time.perf_counter() - start
-
-
-def compare(title: str, build: Build, rounds: int, ways: dict[str, Work]) -> None:
-    "Run the ways in a rotating order, and print the median of each one's ratios to the first."
-    names, times = list(ways), {name: list[float]() for name in ways}
-    for n in range(rounds):
-        for name in names[n % len(names) :] + names[: n % len(names)]:
-            times[name].append(seconds(build, ways[name]))
-    print(f"\n| {title}, {rounds} rounds | Time | Quartiles |\n| --- | --- | --- |")
-    print(f"| {names[0]} | {median(times[names[0]]) * 1e3:.0f} ms | |")
-    for name in names[1:]:
-        ratios = [mine / base for mine, base in zip(times[name], times[names[0]], strict=True)]
-        low, middle, high = quantiles(ratios, method="inclusive")
-        print(f"| {name} | {middle:.2f} of that | {low:.2f} to {high:.2f} |", flush=True)
 
 
 def torch_loader(learn: Learner) -> torch.utils.data.DataLoader:
@@ -87,24 +57,20 @@ def tunings(budget: int) -> dict[str, Work]:
     }
 
 
-def tensor_bytes() -> int:
-    storages = [t.untyped_storage() for t in gc.get_objects() if issubclass(type(t), torch.Tensor)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
 def most_held(learn: Learner, work: Work) -> int:
     "The most that `work` holds in tensors beyond what was there before it, looking at every fortieth step."
     before, held = tensor_bytes(), list[int]()
     look = Callback(after_step=lambda cb: cb.train_iter % 40 == 10 and held.append(tensor_bytes()))
-    with learn.added_cbs(look):
-        quietly(work, learn)
+    with learn.added_cbs(look), quiet():
+        work(learn)
     return max(held) - before
 
 
 def memory() -> None:
     "On a trained model, whose snapshot has gradients and the optimizer's state too."
     learn = small(20, width=50)
-    quietly(lambda learn: learn.fit(1), learn)
+    with quiet():
+        learn.fit(1)
     before = tensor_bytes()
     with learn.snapshot():
         snapshot = tensor_bytes() - before
@@ -114,7 +80,7 @@ def memory() -> None:
 
 def main(rounds: int) -> None:
     for work in sweeps().values():  # a first call pays for imports
-        seconds(small, work)
+        seconds(partial(work, small()))
     compare("Sweep, small network", small, rounds, sweeps())
     compare("Tuning, small network", small, max(rounds // 2, 2), tunings(400))
     if rounds > 2:  # two rounds are a quick check that the script runs
