@@ -65,14 +65,15 @@ _FLATTENED = {
 }
 
 
-def _options(loss: nn.Module) -> dict[str, object]:
-    return {name: value for name, value in vars(loss).items() if name != "training" and isinstance(value, Real | str)}
+def _options(loss: Any) -> dict[str, object]:
+    plain = {name: value for name, value in vars(loss).items() if name != "training" and isinstance(value, Real | str)}
+    return plain | dict(loss.named_buffers())
 
 
-def flat_version(loss: Any) -> str:
+def flat_version(loss: object) -> str:
     "The name of fastai's version of `loss`, if that is one of PyTorch's with its default options."
     for name, (function, cls) in _FLATTENED.items():
-        if loss is function or type(loss) is cls and not list(loss.buffers()) and _options(loss) == _options(cls()):
+        if loss is function or (type(loss) is cls and _options(loss) == _options(cls())):
             return name
     return ""
 
