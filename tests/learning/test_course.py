@@ -4,8 +4,8 @@ import pytest
 import simdevice
 import torch
 import torch.nn.functional as F
-from datasets_kit import digits, mlp, on_table, on_tensors, patient_table, patients, start
-from fastai.callback.core import Callback, CancelStepException
+from datasets_kit import digits, mlp, on_rows, on_table, on_tensors, patient_table, patients, start
+from fastai.callback.core import Callback, CancelFitException, CancelStepException
 from fastai.callback.mixup import MixUp
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
@@ -110,6 +110,21 @@ def test_accumulation_that_never_steps_learns_with_the_size_in_the_fix():
     assert finding.code == "not-learning" and "n_acc=64" in finding.fix
     learn.zero_grad()
     assert learns(learn.add_cb(GradientAccumulation(64)))
+
+
+def test_batches_without_targets_never_step():
+    rows = [(x,) for x in digits(96)[0]]
+    learn = start(lambda: on_rows(rows[:64], rows[64:], mlp(64, 10), F.cross_entropy))
+    assert "no targets" in only_finding(learn, "not-learning").message
+
+
+def test_a_fit_that_is_cancelled_in_its_first_batch_is_not_judged():
+    def cancel(cb):
+        raise CancelFitException
+
+    learn = classifier(cbs=Callback(before_step=cancel))
+    learn.fit(1)
+    assert not codes(learn)
 
 
 def test_a_callback_that_makes_the_step_itself_has_stepped():

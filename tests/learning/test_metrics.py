@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from apps import build, state
-from datasets_kit import digits, mlp, on_rows, start
+from datasets_kit import digits, mlp, on_rows, on_tensors, start
 from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback
 from fastai.callback.training import ShortEpochCallback
@@ -100,6 +100,15 @@ def test_a_callback_that_prepares_for_validation_is_not_called_early():
     learn = two_outputs().add_cb(Callback(before_validate=swaps.append))
     learn.fit(1)
     assert len(swaps) == 1 and not codes(learn)
+
+
+def test_a_metric_that_is_given_a_nan_is_not_blamed():
+    x, y = digits()
+    x[-100] = math.nan
+    learn = start(lambda: on_tensors(x, y % 2, mlp(64, 2), CrossEntropyLossFlat(), metrics=RocAucBinary()))
+    with pytest.raises(ValueError, match="NaN"):
+        learn.fit(1)
+    assert "metric-mismatch" not in codes(learn)
 
 
 def picky(pred, y):

@@ -9,7 +9,14 @@ from apps import build
 from datasets_kit import on_folder, on_masks, start, write_folder
 from fastai.callback.mixup import MixUp
 from fastai.layers import SigmoidRange
-from fastai.losses import BCELossFlat, BCEWithLogitsLossFlat, DiceLoss, FocalLossFlat, LabelSmoothingCrossEntropy
+from fastai.losses import (
+    BaseLoss,
+    BCELossFlat,
+    BCEWithLogitsLossFlat,
+    DiceLoss,
+    FocalLossFlat,
+    LabelSmoothingCrossEntropy,
+)
 from kit import Apply, CpuMixedPrecision, codes
 from torch import nn
 from torch.distributions import Normal
@@ -56,6 +63,14 @@ def test_the_fix_names_the_place(fix):
 
 def test_a_text_classifier_whose_callback_adds_to_the_loss_in_place():
     only_finding(build("text_classifier", True, loss_func=nn.NLLLoss()), "output-mismatch")
+
+
+def test_raw_scores_into_a_flattened_nll_under_mixup_and_on_masks():
+    loss = BaseLoss(nn.NLLLoss)
+    loss.y_int = True
+    only_finding(classifier(loss=loss, cbs=MixUp()), "output-mismatch")
+    learn = start(lambda: on_masks(lambda pixels: pixels > 100, 2, loss_func=BaseLoss(nn.NLLLoss, axis=1)))
+    assert learns(follow(only_finding(learn, "output-mismatch"), learn))
 
 
 def test_a_softmax_before_dice():

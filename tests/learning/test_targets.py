@@ -1,5 +1,7 @@
 "`target-mismatch`: each kind of wrong target, the learner that its fix leads to, and targets that only look wrong."
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -121,7 +123,20 @@ def self_supervised():
     return learn
 
 
+def taking_turns():
+    "As in a GAN, one batch has a binary loss and the next has another."
+    turns = itertools.cycle([True, False])
+
+    def loss(pred, y):
+        return (
+            F.binary_cross_entropy_with_logits(pred, torch.ones_like(pred)) if next(turns) else F.l1_loss(pred[:, 0], y)
+        )
+
+    return regression(loss=loss)
+
+
 ONLY_LOOK_WRONG = {
+    "losses that take turns": taking_turns,
     "a dummy label": self_supervised,
     "the loss divides by 255": lambda: binary(
         loss=lambda p, y: F.binary_cross_entropy_with_logits(p[:, 0], y / 255), target=lambda y: y * 255

@@ -6,7 +6,7 @@
 __all__ = ['HUGE_INPUT', 'HUGE_TARGET', 'MOSTLY_DEAD', 'HARDLY_MOVED', 'MOVED_FAR', 'LEAP', 'LEAST_STEPS', 'Trained', 'Cause',
            'blown_up', 'no_better_than_constant', 'never_stepped']
 
-# %% ../../../nbs/core/checks/learning.ipynb #19c99daa
+# %% ../../../nbs/core/checks/learning.ipynb #20cc7951
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from fastai.callback.training import GradientAccumulation
 
-from ..base.findings import Finding, counted, noted
+from ..base.findings import Finding, noted
 from .loss_calls import KINDS
 from .moments import Moment
 from fastai_guard._core.checks.progress import (
@@ -184,7 +184,8 @@ def no_better_than_constant(at: Trained) -> Iterator[Finding]:
         f"and giving the same answer for every input would score {found.constant:.3g}."
     )
     evidence = {"steps": at.steps, "loss": found.model, "constant": found.constant, "lr": at.lr}
-    yield _explained("not-learning", fact, evidence, [*causes, *_hardly_moved(at)])
+    finding = _explained("not-learning", fact, evidence, [*causes, *_hardly_moved(at)])
+    yield finding if at.vitals.is_complete else noted(finding, "the guard could not run the model to find dead units")
 
 # %% ../../../nbs/core/checks/learning.ipynb #081181b6
 @check("not-learning")
@@ -194,10 +195,12 @@ def never_stepped(at: Trained) -> Iterator[Finding]:
         return
     batches, causes = len(at.progress.losses), []
     for cb in at.learn.cbs:
-        if isinstance(cb, GradientAccumulation) and 0 < cb.count < cb.n_acc:
+        if isinstance(cb, GradientAccumulation) and batches and 0 < cb.count < cb.n_acc:
             note = f"GradientAccumulation steps once it has n_acc={cb.n_acc} rows, and the whole fit had {cb.count}"
             rows = cb.count // batches * min(2, batches)
             fix = f"Use GradientAccumulation(n_acc={max(rows, 1)}) in its place: n_acc counts rows, not batches."
             causes.append(Cause(note, fix, {"n_acc": cb.n_acc}))
-    fact = f"The model has not learnt: the optimizer never took a step in {counted(batches, 'batch', 'batches')}."
-    yield _explained("not-learning", fact, {"steps": 0, "batches": batches}, causes)
+    if not batches and not at.learn.yb:
+        fix = "Make each item a pair (x, y), or set learn.dls.n_inp to the number of inputs."
+        causes.append(Cause("the batches have no targets, so fastai computed no loss", fix, {}))
+    yield _explained("not-learning", "The model has not learnt: the optimizer never took a step.", {"steps": 0}, causes)

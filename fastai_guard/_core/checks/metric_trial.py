@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EVENTS', 'MOST_EASY_VALUES', 'easy_batch', 'Trial', 'try_metrics']
 
-# %% ../../../nbs/core/checks/metric_trial.ipynb #f1afe9f2
+# %% ../../../nbs/core/checks/metric_trial.ipynb #1da8f51b
 import io
 import math
 import warnings
@@ -29,7 +29,13 @@ from ..base.origins import is_fastais, is_users, unpartial
 from ..base.tensors import plain
 from ..base.upstream import set_batch, unwrap
 from .loss_calls import CallLog, TorchCall
-from .metrics import class_axis, crashed_metric, is_binary, is_out_of_resources
+from fastai_guard._core.checks.metrics import (
+    class_axis,
+    crashed_metric,
+    has_finite_input,
+    is_binary,
+    is_out_of_resources,
+)
 from .probe import harmless
 from ..items.positions import batch_size
 from ..items.reading import evenly_spaced, is_indexed, is_language_model, read_batch, reading
@@ -134,6 +140,8 @@ def _crash_of(metric: Metric, learn: Learner) -> Exception | None:
 
 
 def _is_sure(error: Exception, metric: Metric, learn: Learner) -> bool:
+    if is_out_of_resources(error) or not has_finite_input(learn, metric):
+        return False
     if not (is_fastais(type(metric)) or isinstance(error, RuntimeError | AssertionError)):
         return False  # a class of the user's own may read what only the real validation provides
     if (easy := easy_batch(learn.pred, learn.y)) is None:
@@ -166,7 +174,7 @@ def _trial(learn: Learner, cbs: Sequence[Callback]) -> Trial | None:
         with CallLog() as log:
             errors = [(metric, _crash_of(metric, learn)) for metric in _on_predictions(learn) if learn.yb]
         for metric, error in errors:
-            if error and not is_out_of_resources(error) and _is_sure(error, metric, learn):
+            if error and _is_sure(error, metric, learn):
                 return Trial(learn.pred, learn.yb, [], (crashed_metric(learn, metric, error), error))
         return Trial(learn.pred, learn.yb, log.calls, None)
 

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['MOST_CLASSES', 'class_axis', 'is_binary', 'fitting_metric', 'is_fastais_metric', 'picked_axis', 'Scored',
-           'meaningless_metric', 'own_metrics', 'metric_broadcasts', 'crashed_metric', 'owners_in',
+           'meaningless_metric', 'own_metrics', 'metric_broadcasts', 'crashed_metric', 'owners_in', 'has_finite_input',
            'is_out_of_resources', 'metric_crashed']
 
-# %% ../../../nbs/core/checks/metrics.ipynb #b4271035
+# %% ../../../nbs/core/checks/metrics.ipynb #ef8cf074
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ from torch import Tensor, nn
 
 from ..base.findings import Finding, noted
 from ..base.origins import is_fastais, unpartial
-from ..base.tensors import plain, tensors_in
+from ..base.tensors import is_finite, plain, tensors_in
 from ..base.upstream import memory_address
 from .last_step import Bounds
 from .loss_calls import TorchCall, crossed, memory_from
@@ -220,6 +220,12 @@ def owners_in(error: BaseException) -> list[Any]:
     return [frame.f_locals.get("self") for each in errors for frame, _ in walk_tb(each.__traceback__)]
 
 
+def has_finite_input(learn: Learner, metric: Metric) -> bool:
+    "Whether the present batch, and all that `metric` has collected, are free of NaN and inf."
+    collected = [vars(metric).get("preds"), vars(metric).get("targs")]
+    return is_finite([vars(learn).get("pred"), vars(learn).get("yb"), collected])
+
+
 def is_out_of_resources(error: Exception) -> bool:
     "Whether `error` comes from the machine's memory or files."
     return isinstance(error, MemoryError | OSError) or "out of memory" in str(error)
@@ -230,5 +236,5 @@ def metric_crashed(at: Crash) -> Iterator[Finding]:
     "An exception from inside one of the learner's metrics."
     owners = [] if is_out_of_resources(at.error) else owners_in(at.error)
     for metric in at.learn.metrics:
-        if any(owner is metric for owner in owners):
+        if any(owner is metric for owner in owners) and has_finite_input(at.learn, metric):
             yield crashed_metric(at.learn, metric, at.error) if hasattr(metric, "name") else _nameless(metric)

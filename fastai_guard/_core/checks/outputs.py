@@ -6,9 +6,10 @@
 __all__ = ['loss_label', 'activation_twice', 'softmax_of_one_score', 'not_log_probabilities', 'loss_broadcasts', 'Predicting',
            'cannot_decode']
 
-# %% ../../../nbs/core/checks/outputs.ipynb #2bcb653e
-from collections.abc import Iterator
+# %% ../../../nbs/core/checks/outputs.ipynb #f0c02c6a
+from collections.abc import Iterator, Mapping
 from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from ..base.findings import Finding, noted
 from ..base.tensors import plain
 from .last_step import output_bounds
 from .loss_calls import KINDS, LossComputed, criteria, crossed
+from .metrics import class_axis
 from .moments import Moment
 from .registry import check
 from ..state import network
@@ -100,17 +102,23 @@ def softmax_of_one_score(at: LossComputed) -> Iterator[Finding]:
             fact = "The model ends in a softmax over a single output, which is always 1."
             yield Finding("output-mismatch", "warning", fact, {}, "Replace the model's softmax with a sigmoid.")
 
-# %% ../../../nbs/core/checks/outputs.ipynb #76c1767c
+# %% ../../../nbs/core/checks/outputs.ipynb #483b8bad
+def _with_cross_entropy(learn: Learner, options: Mapping[str, Any]) -> str:
+    on_second_axis = isinstance(learn.pred, Tensor) and learn.pred.ndim > 2 and class_axis(learn.pred, learn.y) == 1
+    loss = f"CrossEntropyLossFlat({'axis=1' if on_second_axis else ''})"
+    if options.get("weight") is not None or options.get("ignore_index", -100) != -100:
+        return f"Use {loss} with the same weight and ignore_index: it applies the log_softmax itself."
+    return f"learn.loss_func = {loss}  # it applies the log_softmax itself"
+
+
 @check("output-mismatch")
 def not_log_probabilities(at: LossComputed) -> Iterator[Finding]:
     "Raw scores, probabilities, or a `log_softmax` over the batch, given to `NLLLoss`."
-    for func, scores, _, _, is_whole_loss in criteria(at):
-        if func is not F.nll_loss or not is_whole_loss or not at.is_prediction(scores) or scores.ndim < 2:
+    for func, scores, _, options, is_whole_loss in criteria(at)[:1]:
+        is_the_loss = is_whole_loss or type(network.inner_loss(at.learn)) is nn.NLLLoss  # MixUp calls it twice
+        if func is not F.nll_loss or not is_the_loss or not at.is_prediction(scores) or scores.ndim < 2:
             continue
-        values, activation = plain(scores).float(), _activation(scores)
-        fix = "learn.loss_func = CrossEntropyLossFlat()  # it applies the log_softmax itself"
-        if scores.ndim > 2:
-            fix = fix.replace("()", "(axis=1)")
+        values, activation, fix = plain(scores).float(), _activation(scores), _with_cross_entropy(at.learn, options)
         if activation:
             given, fix = f"the result of a {activation}", f"Replace the model's {activation} with log_softmax(dim=1)."
         elif values.max() > 0.01:

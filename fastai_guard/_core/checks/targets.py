@@ -8,7 +8,7 @@ __all__ = ['OVERSHOOT', 'MANY_BEYOND', 'WELL_BEYOND', 'MANY_CLASSES', 'AS_CLASSE
            'quantity_without_class', 'whole_number_column', 'classes_as_quantities', 'one_class_named',
            'may_be_one_class', 'OneTarget', 'one_class_seen']
 
-# %% ../../../nbs/core/checks/targets.ipynb #55f58bbe
+# %% ../../../nbs/core/checks/targets.ipynb #3a409b57
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,7 @@ import pandas as pd
 import torch
 from fastai.data.transforms import CategoryMap
 from fastai.learner import Learner
+from fastcore.basics import groupby
 from fastcore.foundation import L
 from torch import Tensor
 
@@ -55,12 +56,17 @@ def targets_of(at: LossComputed, criterion: Criterion) -> Targets:
     bounds = output_bounds(scores) if at.is_prediction(scores) and at.is_from_targets(criterion.target) else None
     return Targets(kind, values[values.isfinite()], bounds, ends_in_head(scores, outputs), is_masked)
 
-
-def pooled(batches: Sequence[Targets]) -> Targets:
-    "One summary for the same criterion on several batches."
+# %% ../../../nbs/core/checks/targets.ipynb #bdd22642
+def _joined(batches: Sequence[Targets]) -> Targets:
     first, values = batches[0], torch.cat([batch.values for batch in batches])
     bounds = next((batch.bounds for batch in batches if batch.bounds), None)
     return Targets(first.kind, values, bounds, first.has_head, first.is_masked)
+
+
+def pooled(batches: Sequence[Sequence[Targets]]) -> list[Targets]:
+    "One summary for each criterion. Batches whose loss has other criteria, as a GAN's do, are kept apart."
+    alike = groupby(batches, lambda batch: tuple(targets.kind for targets in batch))
+    return [_joined(same) for group in alike.values() for same in zip(*group, strict=True)]
 
 
 @dataclass(frozen=True)

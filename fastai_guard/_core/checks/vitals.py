@@ -49,12 +49,13 @@ class Vitals(NamedTuple):
     dead_module: str = ""  # The first module where that share shows
     largest_input: float = 0.0  # Of those that reach the first layer with weights unscaled
     has_equal_rows: bool = False  # Whether the inputs are the same for every row
+    is_complete: bool = True  # Whether the forward pass ran to its end
 
 
 def vitals(learn: Learner, xb: Sequence[Any]) -> Vitals:
     "Run the model on `xb` and measure it. The model and the random generators are left as they were."
     with torch.no_grad():
-        calls = trace(learn, xb, _units).calls
+        calls, failure = trace(learn, xb, _units)
     layers = [call for call in calls if isinstance(call.module, LAYERS)]
     hidden = [
         (units.dead, call.name)
@@ -66,7 +67,8 @@ def vitals(learn: Learner, xb: Sequence[Any]) -> Vitals:
     given = max((units.largest for x in tensors_in(xb) if (units := _units(x))), default=0.0)
     reaching = layers[0].before.largest if layers and layers[0].before else 0.0
     equal = [x.ndim > 0 and len(x) > 1 and bool((x == x[0]).all()) for x in map(plain, tensors_in(xb))]
-    return Vitals(share, module, given if given / 2 < reaching <= given else 0.0, bool(equal) and all(equal))
+    largest = given if given / 2 < reaching <= given else 0.0
+    return Vitals(share, module, largest, bool(equal) and all(equal), is_complete=not failure)
 
 # %% ../../../nbs/core/checks/vitals.ipynb #865fa145
 SAMPLED_TENSORS, SAMPLED_VALUES = 16, 256

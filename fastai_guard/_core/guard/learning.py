@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LearningWatcher']
 
-# %% ../../../nbs/core/guard/learning.ipynb #e1bd4b99
+# %% ../../../nbs/core/guard/learning.ipynb #fbf63a6f
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from fastai.callback.schedule import LRFinder
 
 from ..base.findings import code_of
+from ..base.tensors import has_values
 from ..checks.learning import LEAST_STEPS, Trained
 from ..checks.progress import Progress, looks_stuck
 from ..checks.registry import faults
@@ -29,6 +30,7 @@ class LearningWatcher(Watcher):
 
     weights: WeightSample | None = None  # from before the first step
     xb: Sequence[Any] = ()  # of the latest full batch, since an epoch's last may have one row
+    is_resumed = has_trained = False  # the latter once an epoch has got to the end of its training
     next_look = LEAST_STEPS  # the step after which an epoch's end is judged too
 
     def __init__(self, fit: Fit, screen: ScreenWatcher, loss: LossWatcher) -> None:
@@ -38,18 +40,27 @@ class LearningWatcher(Watcher):
     def start(self) -> None:
         self.is_off = "gan_trainer" in vars(self.learn) or any(isinstance(cb, LRFinder) for cb in self.learn.cbs)
 
+    @after_callbacks("before_train")
+    def begin(self) -> None:
+        if self.weights is None and not self.is_off:
+            self.weights = WeightSample(p for p in self.learn.model.parameters() if p.requires_grad and has_values(p))
+
+    @before_callbacks("after_train")
+    def end_training(self) -> None:
+        self.has_trained = self.fit.step.total > 0
+
     @after_callbacks("after_backward")
     def add_batch(self) -> None:
         verdict, progress = self.screen.verdict, self.progress
         if self.is_off or verdict.culprit or not math.isfinite(verdict.loss):
             return
-        if self.weights is None:
+        if not self.xb:  # the first gradients show which weights take part
             self.weights = WeightSample(p for p in self.fit.step.params if p.grad is not None)
             self.is_resumed = self.learn.train_iter > 0
         if progress.baseline is None and self.loss.is_done and self.loss.baseline:
             progress.start_comparing(self.loss.baseline, self.loss.samples)
         progress.add(verdict.loss, self.learn.yb)
-        if self.fit.step.drawn == 1 or self.fit.step.drawn < self.learn.n_iter:
+        if not self.xb or self.fit.step.drawn < self.learn.n_iter:
             self.xb = self.learn.xb
 
     @before_callbacks("after_epoch")
@@ -62,7 +73,7 @@ class LearningWatcher(Watcher):
     @before_callbacks("after_fit")
     def judge(self, is_over: bool = True) -> None:
         steps = self.fit.step.taken
-        if self.weights is None or (self.is_resumed and not steps):
+        if self.weights is None or (not steps and (self.is_resumed or not self.has_trained)):
             return
         at = Trained(self.learn, self.progress, steps, self.weights, self.xb, is_over)
         warned = [code for code, finding in self.reporter.first.items() if finding.severity == "warning"]

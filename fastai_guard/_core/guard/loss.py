@@ -78,7 +78,7 @@ class LossWatcher(Watcher):
     def check_targets(self) -> None:
         if not self.is_done and self.targets:
             self.is_done = True
-            at = TargetsSeen(self.learn, [pooled(batches) for batches in zip(*self.targets, strict=False)])
+            at = TargetsSeen(self.learn, pooled(self.targets))
             self.may_be_one_class = may_be_one_class(at)
             self.reporter.report(faults(at, self.reporter))
 
