@@ -104,7 +104,7 @@ def scores_into_bce(run: Run) -> None:
     run.fit(1)
 
 
-@fault("output-mismatch", lambda t: t.known_loss)
+@fault("output-mismatch", lambda t: t.known_loss and t.source != "text")  # `RNNCallback` would pick one of them
 def two_outputs(run: Run) -> None:
     "Two outputs for a loss that takes one"
     end_with(run, lambda output: (output, output.mean()))
@@ -475,7 +475,8 @@ def larger_image(run: Run) -> None:
     damage_a_file(run, lambda file: Image.open(file).resize((24, 24)).save(file))
 
 
-@data_fault("bad-item target-out-of-range", lambda t: t.classes > 0 and t.named)
+# With text, fastai meets the label while it builds the loaders, before there is a learner to guard.
+@data_fault("bad-item target-out-of-range", lambda t: t.classes > 0 and t.source in ("files", "table"))
 def unseen_label(run: Run) -> None:
     "A label that only a validation item has"
     set_cells(run, run.data.valid[-3:-2], run.data.targets[0], "aardvark")

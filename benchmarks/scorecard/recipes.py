@@ -283,7 +283,7 @@ def dollars(dls: DataLoaders) -> Learner:
 # Collaborative filtering
 
 
-@recipe("collab", "`collab_learner`, dot product", data.movie_ratings, ratings, 15, 2e-2)
+@recipe("collab", "`collab_learner`, dot product", data.movie_ratings, ratings, 16, 2e-2)
 def collab(dls: DataLoaders) -> Learner:
     return collab_learner(dls, n_factors=8, y_range=(0, 5.5), wd=0.1)
 

@@ -95,7 +95,7 @@ class Verdict:
 
 def wrongly_named(run: Run, findings: list[Any]) -> list[str]:
     "The items that the findings name, and that the fault did not spoil."
-    if run.culprits is None:
+    if run.culprits is None or not findings:
         return []
     frame = run.data.frame.iloc[run.culprits]
     right = [*frame.index, *frame.get("file", [])]

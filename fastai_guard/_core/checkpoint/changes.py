@@ -105,6 +105,8 @@ def in_words(difference: Difference) -> str:
         saved, present = _at_first_difference(saved, present)
     elif group != "identity" and (saved is None or present is None):
         return f"{label(name)}: {'added' if saved is None else 'removed'} since the checkpoint"
+    elif group != "identity" and len(saved) + len(present) > 200 and saved.startswith("["):  # composed transforms
+        saved, present = _at_first_difference(*(re.split(r"(?<=\)), ", text[1:-1]) for text in (saved, present)))
     return f"{label(name)}: {saved} in the checkpoint, {present} now"
 
 

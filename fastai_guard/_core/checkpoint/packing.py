@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SMALL_TENSOR', 'State', 'Packed', 'on_host', 'pack', 'unpack']
 
-# %% ../../../nbs/core/checkpoint/packing.ipynb #8f72a40d
+# %% ../../../nbs/core/checkpoint/packing.ipynb #c4c176bc
 import json
 import math
 from collections.abc import Container, Mapping
@@ -18,7 +18,7 @@ from torch import Tensor
 from ..base.tensors import stored
 from ..base.upstream import flattened
 from .digests import as_bytes
-from .encoding import Encoder, Node, Slot
+from .encoding import Node, Slot
 from ..state.graph import SHORT
 
 # %% ../../../nbs/core/checkpoint/packing.ipynb #ffe58e82
