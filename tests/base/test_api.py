@@ -119,7 +119,8 @@ def test_findings_are_bounded():
     x, y = with_cell(math.nan, slice(0, 256, 4))
     learn = make(xy=(x, y), dl=dict(bs=2), guard=dict(max_bad_batches=100))
     learn.fit(3)
-    assert len(learn.guard.findings) == 100 and learn.guard.findings[-1].evidence["step"] > 370
+    *_, last_skip, summary = learn.guard.findings
+    assert len(learn.guard.findings) == 100 and last_skip.evidence["step"] > 370 and summary.code == "many-skipped"
 
 
 def test_errors_and_warnings_survive_pickling():

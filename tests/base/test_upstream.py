@@ -2,11 +2,13 @@
 
 import ast
 import inspect
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.data.core import Transform
 from fastai.data.load import DataLoader
 from fastai.optimizer import Adam
 from fastcore.basics import store_attr
@@ -46,6 +48,12 @@ def test_hooks_are_kept_in_tables_by_handle(kind):
     owner = nn.ReLU() if hasattr(nn.Module, f"register_{kind}") else torch.ones(1, requires_grad=True)
     handle = getattr(owner, f"register_{kind}")(print)
     assert any(table.get(handle.id) is print for table in upstream.hook_tables(owner))
+
+
+def test_a_transform_closes_over_a_function_without_a_name():
+    function = partial(round, ndigits=1)
+    assert upstream.nameless_function(Transform(function)) is function
+    assert upstream.nameless_function(Transform(lambda x: x)) is None
 
 
 def test_a_compiled_model_keeps_the_original():

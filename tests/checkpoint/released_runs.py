@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from fastai.callback.core import Callback
 from fastai.callback.progress import CSVLogger, ProgressCallback
 from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.callback.training import GradientAccumulation
@@ -60,7 +61,19 @@ def tabular(*cbs):
     return learn
 
 
-RUNS = {run.__name__: run for run in (fine_tune, mixed_precision, tabular)}
+class RaisesAWeight(Callback):
+    def after_epoch(self):
+        self.loss_func.pos_weight *= 4
+
+
+def class_weights(*cbs):
+    learn = small([RaisesAWeight(), *cbs], metrics=mae)
+    learn.loss_func, learn.recorder.train_metrics = nn.BCEWithLogitsLoss(pos_weight=torch.ones(1)), True
+    learn.fit(3, 0.05)
+    return learn
+
+
+RUNS = {run.__name__: run for run in (fine_tune, mixed_precision, tabular, class_weights)}
 
 if __name__ == "__main__":
     for name, run in RUNS.items():

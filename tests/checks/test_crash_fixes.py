@@ -168,7 +168,7 @@ SHAPES = {
     "soft labels": Slip(lambda: classifier(y=F.one_hot(Y) * 0.9 + 0.01), "nn.CrossEntropyLoss"),
     "column of labels": Slip(lambda: classifier(nn.CrossEntropyLoss(), y=Y[:, None]), "CrossEntropyLossFlat"),
     "column, weighted": Slip(
-        lambda: classifier(nn.CrossEntropyLoss(torch.ones(10)), y=Y[:, None]), r"dataset: y.squeeze\(0\)$", classifier
+        lambda: classifier(nn.CrossEntropyLoss(torch.ones(10)), y=Y[:, None]), r"Flat\(weight=learn.loss_func.weight\)"
     ),
     "one output, yes or no": Slip(
         lambda: on_tensors(TUMOURS, IS_BENIGN.long(), mlp(30, 1, nn.Flatten(0)), CrossEntropyLossFlat()), "BCE"
@@ -282,7 +282,7 @@ def test_rate_and_epochs_swapped(method):
     learn = start(classifier)
     before = weights(learn)
     finding = explained(getattr(learn, method), 0.02, 3)
-    assert finding.code == "argument-mismatch" and finding.fix == f"learn.{method}(3, 0.02)"
+    assert finding.code == "argument-mismatch" and finding.fix.partition("  #")[0] == f"learn.{method}(3, 0.02)"
     assert not differing(before, weights(learn))
     follow(finding.fix, learn)
     assert learn.recorder.values[-1][1] < 1.5

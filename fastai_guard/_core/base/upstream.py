@@ -6,10 +6,11 @@
 __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'OPTIMIZER_FLAGS', 'DRAWN_INDICES', 'LOADER_DEVICE',
            'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'METRICS', 'SCALER_FIELDS', 'hook_tables',
            'buffer_table', 'state_metadata', 'unwrap', 'norms', 'flattened', 'copy_all', 'plain_tensor_calls',
-           'sparse_values', 'saved_result', 'memory_address', 'has_stock_dispatch', 'set_batch', 'run_epochs',
-           'drop_batch']
+           'sparse_values', 'saved_result', 'memory_address', 'nameless_function', 'has_stock_dispatch', 'set_batch',
+           'run_epochs', 'drop_batch']
 
-# %% ../../../nbs/core/base/upstream.ipynb #25d80554
+# %% ../../../nbs/core/base/upstream.ipynb #7d8f379f
+import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -91,7 +92,7 @@ def memory_address(tensor: Tensor) -> int | None:
     has_memory = tensor.layout == torch.strided and torch._C._has_storage(tensor)
     return (tensor.untyped_storage().data_ptr() or None) if has_memory else None
 
-# %% ../../../nbs/core/base/upstream.ipynb #5763d956
+# %% ../../../nbs/core/base/upstream.ipynb #05f3fc2d
 OPTIMIZER_FLAGS = tuple(Optimizer._keep_on_clear)  # kept in a parameter's state, but not part of its history
 DRAWN_INDICES = "_DataLoader__idxs"  # a loader's order for the present epoch: replaced, never edited
 LOADER_DEVICE = "_device"
@@ -103,6 +104,13 @@ SCALER_FIELDS = {  # for a GradScaler's `state_dict`: the attribute in use, and 
     "scale": ("_scale", "_init_scale"),
     "_growth_tracker": ("_growth_tracker", "_init_growth_tracker"),
 }
+
+
+def nameless_function(transform: Any) -> object:
+    "The `partial` or callable object that a plain `Transform` was made from, if it was."
+    methods = getattr(vars(transform).get("encodes"), "methods", ())
+    wrappers = [m.implementation for m in methods if m.implementation.__qualname__.endswith(".wrapped_enc")]
+    return inspect.getclosurevars(wrappers[0]).nonlocals["f"] if wrappers else None
 
 
 def has_stock_dispatch(learn: Learner) -> bool:

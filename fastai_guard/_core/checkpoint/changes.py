@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['FIXED', 'SHAPING', 'WARNED', 'Difference', 'among', 'is_under', 'differences', 'label', 'in_words', 'refusal',
-           'resumed_with_changes', 'restarted', 'follows_advice']
+           'resumed_with_changes', 'passed_over_with_changes', 'restarted', 'follows_advice']
 
-# %% ../../../nbs/core/checkpoint/changes.ipynb #67ae801f
+# %% ../../../nbs/core/checkpoint/changes.ipynb #fb4c79db
 import re
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,7 +93,13 @@ def _at_first_difference(saved: list[Any], present: list[Any]) -> Iterator[str]:
         f"{len(side)} in all" + "".join(f", with {item}" for item in side[at : at + 1]) for side in (saved, present)
     )
 
-# %% ../../../nbs/core/checkpoint/changes.ipynb #31adb5fb
+# %% ../../../nbs/core/checkpoint/changes.ipynb #143e335c
+def _peak(schedule: str) -> str:
+    "The highest of the rates that were sampled from a schedule."
+    rates = re.findall(r"\d[\d.e+-]*", schedule)
+    return f"up to about {max(map(float, rates)):.3g}" if "→" in schedule and rates else schedule
+
+
 def in_words(difference: Difference) -> str:
     "One line of a message."
     group, name, saved, present, cause = difference
@@ -101,6 +108,8 @@ def in_words(difference: Difference) -> str:
         return f"{name}: {_HAPPENED.get(kind, _HAPPENED['values'])}{space}{columns}"
     if group == "items":
         saved, present = f"{saved} items", f"{present}"
+    elif name == "schedule (lr)" and _peak(saved) != _peak(present):
+        saved, present = _peak(saved), _peak(present)
     elif isinstance(saved, list) and isinstance(present, list) and len(saved) + len(present) > 8:
         saved, present = _at_first_difference(saved, present)
     elif group != "identity" and (saved is None or present is None):
@@ -117,7 +126,7 @@ def _lines(found: list[Difference], most: int = 6) -> list[str]:
 def _evidence(folder: Path, found: list[Difference]) -> dict[str, Any]:
     return {"folder": str(shown(folder)), "differs": [label(difference.name) for difference in found]}
 
-# %% ../../../nbs/core/checkpoint/changes.ipynb #cd536f2b
+# %% ../../../nbs/core/checkpoint/changes.ipynb #84cb6405
 _ADVICE = {
     "count": "To go on with this run, use the items that it had.",
     "split": "Give the split a seed (seed=42), and sort the items before splitting. In a k-fold loop, name each fold.",
@@ -128,7 +137,9 @@ _ADVICE = {
 
 def _advice(found: list[Difference]) -> str:
     if items := among(found, ["items"]):
-        return _ADVICE[items[0].cause.partition(" ")[0]]
+        advice = _ADVICE[items[0].cause.partition(" ")[0]]
+        resized = items[0].cause == "split" and items[0].saved != items[0].present
+        return f"If you changed valid_pct, change it back. If not: {advice}" if resized else advice
     if [difference.name for difference in found] == ["schedule (lr)"]:
         return "To go on, use the old rate; if it comes from lr_find, call set_seed first, or write the number down."
     return "To go on with this run, undo the change."
@@ -149,12 +160,18 @@ def refusal(folder: Path, fname: str, found: list[Difference]) -> Finding:
         "checkpoint-mismatch", "error", "\n".join(lines), _evidence(folder, found), f"{_advice(found)} {afresh}"
     )
 
-# %% ../../../nbs/core/checkpoint/changes.ipynb #9909612f
+# %% ../../../nbs/core/checkpoint/changes.ipynb #d9a20e55
 def resumed_with_changes(folder: Path, fname: str, found: list[Difference]) -> Finding:
     "The warning for a run that goes on with other settings."
     lines = [f"The run in {shown(folder)} goes on with settings that it did not start with.", *_lines(found)]
     fix = f"If you meant this, do nothing. To start again, run once with CheckpointCB({fname!r}, resume=False)."
     return Finding("checkpoint-changed", "warning", "\n".join(lines), _evidence(folder, found), fix)
+
+
+def passed_over_with_changes(folder: Path, fname: str, found: list[Difference]) -> Finding:
+    "The warning for a finished fit of a run that goes on with other settings."
+    lines = ["This fit is not run again, so its result comes from the old settings.", *_lines(found)]
+    return replace(resumed_with_changes(folder, fname, found), message="\n".join(lines))
 
 
 def restarted(folder: Path, old: Path | None, found: list[Difference], code: str) -> Finding:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['changed_paths', 'Progress']
 
-# %% ../../../nbs/core/checkpoint/progress.ipynb #0806ec2c
+# %% ../../../nbs/core/checkpoint/progress.ipynb #b558392d
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -14,7 +14,7 @@ from fastcore.basics import patch
 
 from .encoding import Encoder, Node, Slot, child_path, item_step
 from .packing import State
-from .settings import read_settings
+from .settings import looks_typed, read_settings, small_constants
 from .state import Parts, encode
 from ..state import network
 
@@ -76,11 +76,13 @@ class Progress:
         self.trained.update(changed_paths(self.baseline, encoder.nodes))
         return encoder
 
-# %% ../../../nbs/core/checkpoint/progress.ipynb #f7089323
+# %% ../../../nbs/core/checkpoint/progress.ipynb #51c4f261
 @patch
 def unchanged_settings(self: Progress) -> dict[str, dict[str, str]]:
     "The settings, without those that the fit has changed."
-    changed = self.trained | self.prepared
+    now, start = small_constants(self.parts.learn), self.settings["model"]
+    typed = {path for path, text in now.items() if start.get(path) == text and looks_typed(text)}
+    changed = self.trained | self.prepared | ({path for path in start if path.startswith("learn.model")} - typed)
     return {group: {p: text for p, text in texts.items() if p not in changed} for group, texts in self.settings.items()}
 
 # %% ../../../nbs/core/checkpoint/progress.ipynb #4090f9b0

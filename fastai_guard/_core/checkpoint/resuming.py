@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ResumeWatcher']
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #0ecaacf6
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #7e405ded
 from collections.abc import Sequence
 
 from fastai.callback.core import Callback, CancelEpochException
@@ -15,7 +15,14 @@ from fastcore.basics import patch
 from ..base.findings import Finding, listed
 from ..base.reporter import say
 from . import history, restoring
-from .changes import WARNED, Difference, among, resumed_with_changes
+from fastai_guard._core.checkpoint.changes import (
+    SHAPING,
+    WARNED,
+    Difference,
+    among,
+    passed_over_with_changes,
+    resumed_with_changes,
+)
 from .contents import Checkpoint
 from .folder import shown
 from .starting import FitInRun
@@ -46,14 +53,15 @@ class ResumeWatcher(Watcher):
             return [cb for cb in self.learn.cbs if not isinstance(cb, ProgressCallback)]
         return ()
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #919a0c7c
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #10394877
 @patch
 def load(self: ResumeWatcher, checkpoint: Checkpoint, edits: list[Difference]) -> None:
     "Put the checkpoint's progress into the learner."
     progress = self.place.progress
     progress.note_trained(progress.encode())
     states = [checkpoint.states[rank] for rank in sorted({0, self.fit.ranks.rank})]
-    if lost := [path for state in states for path in restoring.restore(progress.parts, state, progress.trained, edits)]:
+    moved_on = progress.trained | (set() if checkpoint.header["settings"] else restoring.may_have_trained(self.learn))
+    if lost := [path for state in states for path in restoring.restore(progress.parts, state, moved_on, edits)]:
         message = f"Cannot restore {listed(lost, 3)}: the checkpoint has it, and this learner has not made it yet."
         self.reporter.report([Finding("cannot-restore", "warning", message, {"state": lost}, "Make it in __init__.")])
 
@@ -69,12 +77,14 @@ def load_into_fit(self: ResumeWatcher, checkpoint: Checkpoint) -> None:
     self.load(checkpoint, self.place.outcome.differences + unknown)
     restoring.rescale_gradients(self.learn, checkpoint.states[self.fit.ranks.rank])
     restoring.restart_clock(self.learn)
+    if unknown and _old_columns(checkpoint) == history.columns(self.learn):
+        restoring.restore_totals(self.learn, checkpoint.states[self.fit.ranks.rank])
     history.align_recorder(self.learn, _old_columns(checkpoint))
     for watcher in self.fit.routes.watchers:
         if saved := checkpoint.header["watchers"].get(type(watcher).__name__):
             watcher.take_actions(saved)
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #d3ab9364
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #dd525943
 @patch
 def pass_over(self: ResumeWatcher, checkpoint: Checkpoint) -> None:
     "Leave the learner as the fit left it."
@@ -89,9 +99,13 @@ def pass_over(self: ResumeWatcher, checkpoint: Checkpoint) -> None:
     fname = str(self.place.options.fname)
     fix = f"To train again from the start, use another name, or CheckpointCB({fname!r}, resume=False)."
     evidence = {"file": str(file), "fit": checkpoint.header["fit"]}
-    self.reporter.report([Finding("fit-already-done", "warning", message, evidence, fix)])
+    self.place.report([Finding("fit-already-done", "warning", message, evidence, fix)])
+    run = self.place.run
+    changed = [d for d in among(self.place.outcome.differences, SHAPING) if d.name not in run.standing.accepted]
+    if changed and run.standing.fit >= run.reached:
+        self.place.report([passed_over_with_changes(run.folder.path, fname, changed)])
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #e0185f73
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #c1e72b89
 @patch
 def start(self: ResumeWatcher) -> None:
     place = self.place
@@ -103,7 +117,7 @@ def start(self: ResumeWatcher) -> None:
         return self.pass_over(checkpoint)
     say(f"Resuming from {shown(checkpoint.file)}: epoch {header['epoch']}, after batch {header['batch']}.")
     if changed := among(place.outcome.differences, WARNED):
-        self.reporter.report([resumed_with_changes(place.run.folder.path, str(place.options.fname), changed)])
+        place.report([resumed_with_changes(place.run.folder.path, str(place.options.fname), changed)])
 
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #67171147
 @patch

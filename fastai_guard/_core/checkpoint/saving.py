@@ -53,12 +53,13 @@ class SaveWatcher(Watcher):
     def delays_errors(self) -> bool:
         return self.fit.ranks.size == 1
 
-# %% ../../../nbs/core/checkpoint/saving.ipynb #b3d6e6f8
+# %% ../../../nbs/core/checkpoint/saving.ipynb #6752b1ab
 @patch
 @before_callbacks("before_fit")
 def begin_fit(self: SaveWatcher) -> None:
     self.writer, self.since = Writer(self.place), time.monotonic()
-    self.step, self.workers = self.writer.step, self.fit.exits.enter_context(WorkerDeaths(self.fit.interrupts))
+    self.step, self.workers = self.writer.step, WorkerDeaths(self.fit.interrupts)
+    self.fit.exits.enter_context(self.workers)
     self.fit.exits.callback(delattr, self, "workers")  # which knows this watcher
 
 
@@ -72,7 +73,7 @@ def position(self: SaveWatcher, batch: int, entered: bool = True, finished: bool
 def went_back(self: SaveWatcher) -> None:
     self.has_gone_back = True
 
-# %% ../../../nbs/core/checkpoint/saving.ipynb #f04de247
+# %% ../../../nbs/core/checkpoint/saving.ipynb #fa634bd2
 @patch
 def begin(self: SaveWatcher, batch: int) -> None:
     "Training begins, or goes on, with `batch` batches of the epoch done."
@@ -80,6 +81,8 @@ def begin(self: SaveWatcher, batch: int) -> None:
     is_due, self.has_gone_back, first_step = self.has_gone_back, False, self.place.run.standing.step
     if is_due:
         self.step, self.writer.step = first_step + self.learn.train_iter, first_step
+        if self.step == first_step:
+            self.drop_this_fits_files()
     if is_first:
         self.writer.begin_training()
         self.keep_rollback_point(self.position(batch))
@@ -196,7 +199,7 @@ def interrupted(self: SaveWatcher, error: BaseException) -> None:
         with back_at(boundary):
             self.writer.write(boundary.position, boundary.logs)
 
-# %% ../../../nbs/core/checkpoint/saving.ipynb #6d1ee400
+# %% ../../../nbs/core/checkpoint/saving.ipynb #c6b24682
 @patch
 def keep_rollback_point(self: SaveWatcher, position: Position) -> None:
     learn = self.learn
@@ -219,5 +222,13 @@ def rolled_back(self: SaveWatcher) -> None:
     if boundary.position["step"] > run.standing.step:
         with back_at(boundary):
             self.writer.write(boundary.position, boundary.logs)
-    elif not self.fit.ranks.rank:
+    else:
+        self.drop_this_fits_files()
+
+
+@patch
+def drop_this_fits_files(self: SaveWatcher) -> None:
+    "The fit is back at its start, so there is nothing to go on from."
+    if not self.fit.ranks.rank:
+        run = self.place.run
         run.folder.prune(run.standing.fit, run.standing.step, self.place.options.keep)

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['FitInRun']
 
-# %% ../../../nbs/core/checkpoint/starting.ipynb #829ca399
+# %% ../../../nbs/core/checkpoint/starting.ipynb #6aba25d3
 import hashlib
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fastai.learner import Learner
@@ -61,7 +62,7 @@ def _refuse_a_copy(learn: Learner, path: Path, fname: str | os.PathLike) -> None
 def _note_folder(learn: Learner, path: Path) -> None:
     vars(learn)[_FOLDERS] = tuple({*vars(learn).get(_FOLDERS, ()), _hash_of(path)})
 
-# %% ../../../nbs/core/checkpoint/starting.ipynb #1485e4e3
+# %% ../../../nbs/core/checkpoint/starting.ipynb #669bc012
 class FitInRun:
     "One fit's run, its setup and progress, and the checkpoint that it goes on from."
 
@@ -82,6 +83,16 @@ class FitInRun:
     def let_go_of_checkpoint(self) -> None:
         "Free the memory of a checkpoint that has been loaded."
         self.outcome = self.outcome._replace(checkpoint=None)
+
+    def located(self, finding: Finding) -> Finding:
+        "`finding`, with absolute paths in its evidence if the user gave the folder so."
+        is_absolute = Path(self.learn.path, self.learn.model_dir, self.options.fname).is_absolute()
+        paths = {key: os.path.abspath(path) for key, path in finding.evidence.items() if key in ("file", "folder")}
+        return replace(finding, evidence=finding.evidence | paths) if is_absolute else finding
+
+    def report(self, findings: list[Finding]) -> None:
+        "Report `findings` about this run's files."
+        self.fit.reporter.report(map(self.located, findings))
 
     def identity(self) -> dict[str, object]:
         "The fit's identity, as the learner is now."
@@ -111,7 +122,7 @@ def _search(self: FitInRun, clears: bool) -> Outcome | list[Finding]:
     except GuardError as error:
         return error.findings
 
-# %% ../../../nbs/core/checkpoint/starting.ipynb #de3af97a
+# %% ../../../nbs/core/checkpoint/starting.ipynb #97afd104
 @patch
 def begin(self: FitInRun) -> None:
     "Find the fit's place in its run, or raise."
@@ -124,9 +135,9 @@ def begin(self: FitInRun) -> None:
     self._read_learner()
     outcome, self.run.standing = ranks.share((None if ranks.rank else self._search(clears), self.run.standing))
     if isinstance(outcome, list):
-        raise reporter.error(*outcome)
+        raise reporter.error(*map(self.located, outcome))
     self.outcome, self.run.cleared_by = outcome, self.cleared_by or self.run.cleared_by
-    reporter.report(outcome.findings)
+    self.report(outcome.findings)
     self._raise_again()
     self._take_over()
     self.fit.exits.push(self._end)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unpack_version_1', 'identity_version_1']
 
-# %% ../../../nbs/core/checkpoint/version1.ipynb #d05d5ba3
+# %% ../../../nbs/core/checkpoint/version1.ipynb #c012eec2
 import hashlib
 import json
 import re

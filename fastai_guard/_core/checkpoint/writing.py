@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Built', 'Writer']
 
-# %% ../../../nbs/core/checkpoint/writing.ipynb #3b80c5b3
+# %% ../../../nbs/core/checkpoint/writing.ipynb #853271ca
 import os
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
 from fastai.callback.progress import ProgressCallback
-from fastai.learner import Learner
+from fastai.learner import Learner, SkipToEpoch
 from fastcore.basics import patch
 from torch import Tensor, nn
 
@@ -36,13 +36,13 @@ from ..state.callbacks import OwnCallback, scales_loss
 from ..state.graph import datasets, walk
 from ..state.limits import limits
 
-# %% ../../../nbs/core/checkpoint/writing.ipynb #d5b2f228
+# %% ../../../nbs/core/checkpoint/writing.ipynb #f2fa89a4
 def _built_parts(learn: Learner) -> dict[str, Any]:
     return {
         "learn.dls": learn.dls,
         "learn.loss_func": network.users_loss(learn),
         "learn.opt": optimizer_kind(learn),
-        "learn.cbs": [type(cb) for cb in learn.cbs if not isinstance(cb, OwnCallback | ProgressCallback)],
+        "learn.cbs": [type(cb) for cb in learn.cbs if not isinstance(cb, OwnCallback | ProgressCallback | SkipToEpoch)],
         "the layers of learn.model": layers(learn),
     }
 
@@ -178,7 +178,7 @@ def _write_file(self: Writer, position: Position, logs: LogSizes, contents: list
     merged = {"model": contents[0]["model"], "ranks": [own["ranks"][0] for own in contents], "logs": read_logs(logs)}
     run.folder.write(self._header(position, self.constants), merged, self.place.options.keep)
 
-# %% ../../../nbs/core/checkpoint/writing.ipynb #6dd47e60
+# %% ../../../nbs/core/checkpoint/writing.ipynb #db0f88d8
 @patch
 def write(self: Writer, position: Position, logs: LogSizes) -> None:
     "Write the learner as it is now as the checkpoint of `position`, or warn."
@@ -187,10 +187,8 @@ def write(self: Writer, position: Position, logs: LogSizes) -> None:
     try:
         problem = None
         if broken := self.not_finite():
-            problem = (
-                f"{listed(dict.fromkeys(broken), 3)} is not finite",
-                "Add GuardCB(), which skips bad batches and rolls back.",
-            )
+            fix = "" if self.fit.reporter.guards else "Add GuardCB(), which skips bad batches and rolls back."
+            problem = f"{listed(dict.fromkeys(broken), 3)} is not finite", fix
         else:
             own, findings = self._own_contents(position)
     except Exception as error:

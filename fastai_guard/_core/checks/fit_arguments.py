@@ -41,7 +41,7 @@ def _is_number(value: object) -> bool:
 def _is_sweep_result(value: object) -> bool:
     return type(value).__name__ == "SuggestedLRs"  # fastai makes this class afresh in each call of lr_find
 
-# %% ../../../nbs/core/checks/fit_arguments.ipynb #c78d9133
+# %% ../../../nbs/core/checks/fit_arguments.ipynb #9cc149f3
 def _count_problem(call: Call, name: str, rate: object) -> tuple[str, str]:
     value = call.arguments[name]
     fact = f"{call.method} got {value!r} as {name}, which must be a whole number."
@@ -52,8 +52,9 @@ def _count_problem(call: Call, name: str, rate: object) -> tuple[str, str]:
         return fact, ""
     code = f"result.{value._fields[0]}" if _is_sweep_result(value) and value else repr(value)
     if _is_count(rate):
-        return f"{fact}\nthe epochs come first, and the learning rate second", f"learn.{call.method}({rate}, {code})"
-    return fact, f"learn.{call.method}(1, {code})  # the number of epochs, and then the learning rate"
+        fix = f"learn.{call.method}({rate}, {code})  # and any other arguments, as before"
+        return f"{fact}\nthe epochs come first, and the learning rate second", fix
+    return fact, f"learn.{call.method}(1, {code})  # the epochs, the learning rate, and any other arguments as before"
 
 # %% ../../../nbs/core/checks/fit_arguments.ipynb #0bb276df
 @check("argument-mismatch")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LABELS_PER_CLASS', 'VOID_LABELS', 'ignore_index', 'n_classes', 'Labels', 'mask_labels', 'labels_fix', 'out_of_range']
 
-# %% ../../../nbs/core/checks/labels.ipynb #f304adfa
+# %% ../../../nbs/core/checks/labels.ipynb #1915568c
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from fastai.callback.mixup import MixHandler
 from fastai.learner import Learner
 from fastai.losses import FocalLoss, LabelSmoothingCrossEntropy
+from fastcore.basics import first
 from torch import Tensor
 
 from ..base.findings import Finding, counted, listed, noted
@@ -25,8 +26,10 @@ from fastai_guard._core.checks.loss_kinds import (
     read_as_quantity,
     with_outputs,
 )
+from .targets import class_names, read_as_classes
 from .unseen_labels import unseen_table_label
 from ..items.positions import locate
+from ..items.tables import table_of
 from ..state import network
 
 # %% ../../../nbs/core/checks/labels.ipynb #05b4321f
@@ -82,7 +85,7 @@ def mask_labels(learn: Learner, ignored: int) -> Labels | None:
             cb.yb1 = tuple(_nearest(y1, classes, ignored) for y1 in cb.yb1)
     return labels
 
-# %% ../../../nbs/core/checks/labels.ipynb #64473a49
+# %% ../../../nbs/core/checks/labels.ipynb #418b5f77
 LABELS_PER_CLASS = 10  # in a batch, before a class that is absent from it counts as unused
 VOID_LABELS = (-1, 255)
 
@@ -103,15 +106,18 @@ def _renumbering(values: list[int], classes: int) -> str:
 def _void_fix(learn: Learner, value: int) -> str:
     loss = network.inner_loss(learn)
     if (ignored := ignore_index(learn)) not in (None, -100) or isinstance(loss, FocalLoss | LabelSmoothingCrossEntropy):
-        return f"If {value} marks unlabelled data, change it to {ignored}, which the loss passes over."
+        how = f"y.long().masked_fill(y == {value}, {ignored}), on the tensor and not in the image"
+        return f"If {value} marks unlabelled data, change it to {ignored}, which the loss passes over: {how}."
     return f"If {value} marks unlabelled data, build the loss with ignore_index={value}."
 
-# %% ../../../nbs/core/checks/labels.ipynb #4cd012ba
+# %% ../../../nbs/core/checks/labels.ipynb #4ea0d643
 def labels_fix(learn: Learner, y: Tensor, bad: list[int], classes: int) -> str:
     "The fix for labels `y`, among which the sorted values `bad` have no class."
     values = [value for value in y.unique().tolist() if value not in (-100, ignore_index(learn))]
     if bad[0] >= 0 and bad[-1] < (wanted := outputs_for_data(learn)):
         return with_outputs(learn, classes, wanted)
+    if bad == [-1] and table_of(learn.dls.train) is not None and class_names(learn):
+        return "fastai gives -1 to a label that is missing, or that no training row has. Correct or drop those rows."
     if y.numel() >= LABELS_PER_CLASS * classes and (fix := _renumbering(values, classes)):
         return fix
     if len(bad) == 1 and bad[0] in VOID_LABELS and bad[0] != classes:
@@ -123,13 +129,15 @@ def labels_fix(learn: Learner, y: Tensor, bad: list[int], classes: int) -> str:
         return f"If the labels count from 1, subtract 1 from them. Otherwise give the model {classes + 1} outputs."
     return f"Correct those labels, or give the model an output for every class ({bad[-1] + 1} or more)."
 
-# %% ../../../nbs/core/checks/labels.ipynb #73b6d36d
+# %% ../../../nbs/core/checks/labels.ipynb #6d9f04db
 def out_of_range(learn: Learner, labels: Labels) -> Finding:
     "The finding for `labels`, some of which have no class."
     y, classes = labels.values.as_subclass(Tensor).cpu().long(), labels.classes
     if classes == 1 and data_kind(learn) == "numbers":
         fact, fix = read_as_quantity(learn, y)
         return Finding("target-mismatch", "error", fact, {"classes": 1}, fix)
+    if not learn.training and (quantities := first(read_as_classes(learn, has_new_number=True))):
+        return noted(quantities, "a validation item has a number that is not among them", severity="error")
     if unseen := unseen_table_label(learn):  # it has shifted the numbers, so the batch's own rows are not at fault
         return unseen
     bad, (where, evidence) = y[labels.bad.cpu()].unique().tolist(), locate(learn, labels.bad)

@@ -61,7 +61,7 @@ class Trained(Moment):
         "How far the weights have moved, as a share of their size."
         return self.weights.change()
 
-# %% ../../../nbs/core/checks/learning.ipynb #33f2b724
+# %% ../../../nbs/core/checks/learning.ipynb #ab1143d1
 HUGE_INPUT, HUGE_TARGET = 200, 50  # the largest input of the first layer; the root mean square of the targets
 MOSTLY_DEAD = 0.9
 HARDLY_MOVED, MOVED_FAR = 0.05, 1.0  # the weights' change, as a share of their size
@@ -76,10 +76,8 @@ class Cause(NamedTuple):
 
 
 def _lower_rate(at: Trained) -> str:
-    return (
-        f"Build the model again, or load saved weights, and train with a learning rate far below {at.lr:.3g}: "
-        "learn.tune_lr() finds one."
-    )
+    rate = "a positive learning rate" if at.lr < 0 else f"a learning rate far below {at.lr:.3g}"
+    return f"Build the model again, or load saved weights, and train with {rate}: learn.tune_lr() finds one."
 
 # %% ../../../nbs/core/checks/learning.ipynb #0f9c7375
 def _bad_inputs(at: Trained) -> Iterator[Cause]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Advice', 'Pair', 'pair_of', 'is_whole', 'class_axis', 'loss_advice']
 
-# %% ../../../nbs/core/checks/loss_advice.ipynb #baa53985
+# %% ../../../nbs/core/checks/loss_advice.ipynb #a12638f9
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,16 +13,19 @@ import torch
 import torch.nn.functional as F
 from fastai.losses import BaseLoss
 from fastcore.basics import first
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..base.findings import counted
 from ..base.origins import package_of
+from .last_step import output_bounds
 from fastai_guard._core.checks.loss_kinds import (
     LossKind,
     data_kind,
     flat_version,
+    flattened_loss,
     is_users_loss,
     loss_kind,
+    new_loss,
     outputs_for_data,
     read_as_quantity,
     with_outputs,
@@ -31,7 +34,7 @@ from .scene import Scene
 from .tracebacks import frames_of
 from ..state import network
 
-# %% ../../../nbs/core/checks/loss_advice.ipynb #1628607d
+# %% ../../../nbs/core/checks/loss_advice.ipynb #72dcd3b1
 class Advice(NamedTuple):
     "What is wrong, and how to correct it."
 
@@ -56,7 +59,7 @@ class Pair(NamedTuple):
 
     def use(self, loss: str) -> str:
         "How to change to `loss`."
-        return f"learn.loss_func = {loss}" if self.is_whole_loss else f"In your loss, compare them with {loss}"
+        return new_loss(self.scene.learn, loss) if self.is_whole_loss else f"In your loss, compare them with {loss}"
 
     def convert(self, code: str) -> str:
         "How to run `code` on the targets."
@@ -175,7 +178,7 @@ def _form_of_labels(pair: Pair) -> Advice | None:
         fix = f"{pair.use(_cross_entropy(pair))}  # it does y{''.join(steps)} for you"
     return Advice("this loss takes one int64 class number for each prediction", fix)
 
-# %% ../../../nbs/core/checks/loss_advice.ipynb #3d45de07
+# %% ../../../nbs/core/checks/loss_advice.ipynb #48c02149
 def _class_numbers(pair: Pair) -> Advice | None:
     learn, y, axis = pair.scene.learn, pair.y, class_axis(pair)
     if axis is None or not is_whole(y) or y.min() < 0 or y.max() >= pair.pred.shape[axis]:
@@ -185,11 +188,11 @@ def _class_numbers(pair: Pair) -> Advice | None:
     fix = pair.use(_cross_entropy(pair))
     if y.is_floating_point() or y.dtype == torch.bool:
         fix += f"  # {pair.convert('y.long()')}"
-    if isinstance(pair.scene.module, nn.BCELoss) or pair.scene.module is F.binary_cross_entropy:
+    if output_bounds(pair.pred):
         fix += "  # Remove the sigmoid or softmax from the end of the model too."
     return Advice("each target is a class number, and this loss needs a target for every output", fix)
 
-# %% ../../../nbs/core/checks/loss_advice.ipynb #7bc623e1
+# %% ../../../nbs/core/checks/loss_advice.ipynb #a04d5d59
 def _form_of_values(pair: Pair) -> Advice | None:
     if _sizes(pair.pred.shape) != _sizes(pair.y.shape):
         return None
@@ -201,8 +204,8 @@ def _form_of_values(pair: Pair) -> Advice | None:
     if not steps:
         return None
     fix = pair.convert("y" + "".join(steps))
-    if pair.flat:
-        fix = f"{pair.use(pair.flat + '()')}  # it flattens both sides, and converts the targets with y.float()"
+    if line := flattened_loss(pair.scene.learn):
+        fix = f"{line}  # it flattens both sides, and converts the targets with y.float()"
     return Advice("this loss takes float targets of the output's shape", fix)
 
 # %% ../../../nbs/core/checks/loss_advice.ipynb #e099eca1

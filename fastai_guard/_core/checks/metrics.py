@@ -7,7 +7,8 @@ __all__ = ['MOST_CLASSES', 'class_axis', 'is_binary', 'fitting_metric', 'is_fast
            'meaningless_metric', 'own_metrics', 'metric_broadcasts', 'crashed_metric', 'owners_in', 'has_finite_input',
            'is_out_of_resources', 'metric_crashed']
 
-# %% ../../../nbs/core/checks/metrics.ipynb #ef8cf074
+# %% ../../../nbs/core/checks/metrics.ipynb #88f5d4ac
+import inspect
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,12 +16,14 @@ from traceback import walk_tb
 from typing import Any
 
 import torch.nn.functional as F
+from fastai.callback.core import Callback
 from fastai.learner import AvgMetric, Learner, Metric
 from fastai.metrics import (
     AccumMetric,
     ActivationType,
     Dice,
     DiceMulti,
+    JaccardCoeff,
     accuracy,
     accuracy_multi,
     error_rate,
@@ -87,8 +90,21 @@ def picked_axis(metric: Metric) -> int | None:
         return metric.dim_argmax or None
     return metric.axis if isinstance(metric, Dice | DiceMulti) and is_fastais(metric.accumulate) else None
 
-# %% ../../../nbs/core/checks/metrics.ipynb #b64f0f42
+# %% ../../../nbs/core/checks/metrics.ipynb #4e0adb26
 MOST_CLASSES = 10  # an integer column with more values than this is taken for a quantity
+
+
+_MULTI = {"f1_score": "F1Score", "precision_score": "Precision", "recall_score": "Recall", "roc_auc_score": "RocAuc"}
+
+
+def _same_but_fitting(metric: Metric, pred: Tensor, y: Tensor) -> str:
+    "Code for a form of `metric` that suits `pred` and `y`."
+    if (axis := class_axis(pred, y)) is not None and _function(metric) is error_rate:
+        return "error_rate" if axis == pred.ndim - 1 else f"partial(error_rate, axis={axis})"
+    if type(metric) in (Dice, JaccardCoeff) and axis == metric.axis == 1 and pred.shape[1] > 2:
+        return f"{type(metric).__name__}Multi()"
+    is_multi_label = pred.shape == y.shape and pred.ndim == 2 and pred.shape[1] > 1 and is_binary(y)
+    return f"{_MULTI[metric.name]}Multi()" if is_multi_label and metric.name in _MULTI else ""
 
 
 def _replacement(learn: Learner, metric: Metric, pred: Tensor, y: Tensor, bounds: Bounds | None = None) -> str:
@@ -97,7 +113,8 @@ def _replacement(learn: Learner, metric: Metric, pred: Tensor, y: Tensor, bounds
         return f"{AS_CLASSES} The integers in {column.name!r} are read as quantities."
     loss = network.inner_loss(learn)
     is_probability = isinstance(loss, nn.BCELoss | nn.MSELoss) or loss in (F.binary_cross_entropy, F.mse_loss)
-    better = fitting_metric(pred, y, is_probability or (bounds is not None and bounds[:2] == (0, 1)))
+    is_probability |= bounds is not None and bounds[:2] == (0, 1)
+    better = _same_but_fitting(metric, pred, y) or fitting_metric(pred, y, is_probability)
     if not better or (better == metric.name and not _option(metric, "axis", None)):
         return ""
     return _swapped(learn, metric, better)
@@ -108,7 +125,7 @@ def _swapped(learn: Learner, metric: Metric, better: str) -> str:
         return f"learn.metrics = [{better}]"
     return f"learn.metrics = [{better} if m.name == {metric.name!r} else m for m in learn.metrics]"
 
-# %% ../../../nbs/core/checks/metrics.ipynb #e6088c59
+# %% ../../../nbs/core/checks/metrics.ipynb #fcdc1e8a
 @dataclass(frozen=True)
 class Scored(Moment):
     "The metrics have been given a validation batch."
@@ -123,6 +140,8 @@ def _why_meaningless(metric: Metric, at: Scored, y: Tensor) -> str:
     axis, shape = picked_axis(metric), tuple(at.pred.shape)
     if axis is not None and -len(shape) <= axis < len(shape) and shape[axis] == 1:
         return f"it picks the highest of several scores, and the model's output {shape} has only one"
+    if type(metric) in (Dice, JaccardCoeff) and plain(y).max() > 1 and plain(y).max() < shape[metric.axis]:
+        return f"it is for two classes, and there are {shape[metric.axis]}"
     if _function(metric) is top_k_accuracy and axis is not None and _option(metric, "k", 5) == shape[axis]:
         return f"the top {shape[axis]} of {shape[axis]} classes always include the right one"
     if _function(metric) is accuracy_multi and _option(metric, "sigmoid", True):
@@ -163,15 +182,27 @@ def metric_broadcasts(at: Scored) -> Iterator[Finding]:
             yield noted(finding, f"it compares {tuple(pred.shape)} with {tuple(y.shape)}")
             return
 
-# %% ../../../nbs/core/checks/metrics.ipynb #7736f34d
+# %% ../../../nbs/core/checks/metrics.ipynb #c4b8bb25
+def _wrapped(function: Any, pred: Tensor, y: Tensor) -> str:
+    "Code that makes a metric of scikit-learn's `function`. One that takes probabilities must not be given labels."
+    name, axis = function.__name__, class_axis(pred, y)
+    if name != "log_loss" and not {"y_score", "y_prob", "y_proba"} & set(inspect.signature(function).parameters):
+        options = "" if axis is not None else ", thresh=0.5" if is_binary(y) else ", is_class=False"
+        return f"skm_to_fastai({name}{options})"
+    activation = "Sigmoid" if axis is None else "BinarySoftmax" if pred.shape[axis] == 2 else "Softmax"
+    if name == "roc_auc_score" and axis is not None:
+        return "RocAuc()" if activation == "Softmax" else "RocAucBinary()"
+    return f"skm_to_fastai({name}, activation=ActivationType.{activation}, flatten=False)"
+
+
 def _wrongly_given(learn: Learner, metric: Metric, pred: Tensor, y: Tensor) -> str:
     function = _function(metric) if type(metric) is AvgMetric else None
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", "") or ""
     if module == "fastai.metrics" and name[:1].isupper():
         return f"{_swapped(learn, metric, f'{name}()')}  # with the brackets"
     if module.startswith("sklearn."):
-        options = "" if class_axis(pred, y) is not None else ", thresh=0.5" if is_binary(y) else ", is_class=False"
-        return _swapped(learn, metric, f"skm_to_fastai({name}{options})")
+        line = _swapped(learn, metric, _wrapped(function, pred, y))
+        return f"from fastai.metrics import ActivationType; {line}" if "ActivationType" in line else line
     return ""
 
 # %% ../../../nbs/core/checks/metrics.ipynb #d266250b
@@ -187,7 +218,7 @@ def _other_options(metric: Metric, pred: Tensor, y: Tensor) -> str:
         return f"Use {'RocAucBinary' if pred.shape[axis] == 2 else 'RocAuc'}() in its place."
     return ""
 
-# %% ../../../nbs/core/checks/metrics.ipynb #9cdd8827
+# %% ../../../nbs/core/checks/metrics.ipynb #4218f9d0
 def crashed_metric(learn: Learner, metric: Metric, error: Exception) -> Finding:
     "The finding for `metric`, which has raised `error` on the learner's present batch."
     pred, y, fix = learn.pred, learn.y, ""
@@ -208,9 +239,14 @@ def crashed_metric(learn: Learner, metric: Metric, error: Exception) -> Finding:
 
 
 def _nameless(metric: Metric) -> Finding:
-    kind = type(getattr(metric, "func", metric)).__name__
+    given = getattr(metric, "func", metric)
+    kind = type(given).__name__
     fact = f"The metric {kind} has no __name__, which fastai needs for the heading of its column."
     fix = "Call it from a function of (pred, targ), and give that function as the metric."
+    if isinstance(given, str):
+        fact, fix = f"The metric {given!r} is text.", f"Give the function itself, without quotes: metrics=[{given}]"
+    elif isinstance(given, Callback):
+        fact, fix = f"{kind} is a callback, and is among the metrics.", "Move it from metrics=... to cbs=..."
     return Finding("metric-mismatch", "error", fact, {"metric": kind}, fix)
 
 # %% ../../../nbs/core/checks/metrics.ipynb #0eca033a

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['no_gradient']
 
-# %% ../../../nbs/core/checks/no_gradient.ipynb #7e18c108
+# %% ../../../nbs/core/checks/no_gradient.ipynb #b590ad18
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..base.findings import Fault, Finding
 from ..base.origins import unpartial
 from ..base.tensors import tensors_in
 from .freezing import all_frozen
+from .loss_kinds import data_kind
 from .moments import DetachedLoss, FirstLoss
 from .probe import innermost, trace
 from .registry import check
@@ -41,12 +42,18 @@ def _find_cut(learn: Learner) -> tuple[str, str | None]:
         return "the output does not depend on any trainable parameter", None
     return f"it is cut in {network.label(cuts[-1].name, cuts[-1].module)}", cuts[-1].name
 
-# %% ../../../nbs/core/checks/no_gradient.ipynb #8bcc8f0d
+# %% ../../../nbs/core/checks/no_gradient.ipynb #cb1591d9
+def _usual_loss(learn: Learner) -> str:
+    usual = {"classes": "CrossEntropyLossFlat()", "binary": "BCEWithLogitsLossFlat()", "numbers": "MSELossFlat()"}
+    kind = data_kind(learn)
+    return usual[kind] if kind else "a loss (CrossEntropyLossFlat() for classes, MSELossFlat() for quantities)"
+
+
 def _gradient_fix(learn: Learner, module: str | None) -> str:
     if not torch.is_grad_enabled():
         return "torch.set_grad_enabled(True)  # and call fit outside torch.no_grad()"
     if module == "loss_func" and getattr(unpartial(learn.loss_func), "__module__", "") == "fastai.metrics":
-        return "That is a metric: pass it as metrics=..., and use a loss such as CrossEntropyLossFlat() as loss_func."
+        return f"That is a metric: pass it as metrics=..., and use {_usual_loss(learn)} as loss_func."
     if module is None and not _in_graph(learn.pred):
         return ""
     return "Remove the .detach(), .data, .item(), .numpy(), argmax, torch.tensor(...) or torch.no_grad() there."

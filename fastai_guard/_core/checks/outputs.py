@@ -6,10 +6,9 @@
 __all__ = ['loss_label', 'activation_twice', 'softmax_of_one_score', 'not_log_probabilities', 'loss_broadcasts', 'Predicting',
            'cannot_decode']
 
-# %% ../../../nbs/core/checks/outputs.ipynb #f0c02c6a
-from collections.abc import Iterator, Mapping
+# %% ../../../nbs/core/checks/outputs.ipynb #e2ea92f9
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +20,7 @@ from ..base.findings import Finding, noted
 from ..base.tensors import plain
 from .last_step import output_bounds
 from .loss_calls import KINDS, LossComputed, criteria, crossed
+from .loss_kinds import flattened_loss, is_users_loss, new_loss
 from .metrics import class_axis
 from .moments import Moment
 from .registry import check
@@ -89,7 +89,7 @@ def activation_twice(at: LossComputed) -> Iterator[Finding]:
         yield noted(finding, "the loss cannot fall far, and the predicted probabilities will be wrong")
         return
 
-# %% ../../../nbs/core/checks/outputs.ipynb #19b82627
+# %% ../../../nbs/core/checks/outputs.ipynb #bc39accc
 @check("output-mismatch")
 def softmax_of_one_score(at: LossComputed) -> Iterator[Finding]:
     "One output, under cross-entropy or behind a softmax. With whole-number labels, that is a fault of the targets."
@@ -97,28 +97,28 @@ def softmax_of_one_score(at: LossComputed) -> Iterator[Finding]:
         if func is F.cross_entropy and y.is_floating_point() and scores.shape[1:2] == (1,):
             loss = "BCEWithLogitsLossFlat" if ((plain(y) >= 0) & (plain(y) <= 1)).all() else "MSELossFlat"
             fact = "Cross-entropy chooses among several outputs, and the model has one, so the loss is always 0."
-            yield Finding("output-mismatch", "warning", fact, {}, f"learn.loss_func = {loss}()")
+            yield Finding("output-mismatch", "warning", fact, {}, new_loss(at.learn, f"{loss}()"))
         elif func is F.binary_cross_entropy and _activation(scores) == "softmax" and (plain(scores) == 1).all():
             fact = "The model ends in a softmax over a single output, which is always 1."
             yield Finding("output-mismatch", "warning", fact, {}, "Replace the model's softmax with a sigmoid.")
 
-# %% ../../../nbs/core/checks/outputs.ipynb #483b8bad
-def _with_cross_entropy(learn: Learner, options: Mapping[str, Any]) -> str:
+# %% ../../../nbs/core/checks/outputs.ipynb #760506c6
+def _with_cross_entropy(learn: Learner) -> str:
     on_second_axis = isinstance(learn.pred, Tensor) and learn.pred.ndim > 2 and class_axis(learn.pred, learn.y) == 1
     loss = f"CrossEntropyLossFlat({'axis=1' if on_second_axis else ''})"
-    if options.get("weight") is not None or options.get("ignore_index", -100) != -100:
-        return f"Use {loss} with the same weight and ignore_index: it applies the log_softmax itself."
-    return f"learn.loss_func = {loss}  # it applies the log_softmax itself"
+    if is_users_loss(learn):
+        return "In your loss, use F.cross_entropy in place of F.nll_loss: it applies the log_softmax itself."
+    return f"{new_loss(learn, loss)}  # it applies the log_softmax itself"
 
 
 @check("output-mismatch")
 def not_log_probabilities(at: LossComputed) -> Iterator[Finding]:
     "Raw scores, probabilities, or a `log_softmax` over the batch, given to `NLLLoss`."
-    for func, scores, _, options, is_whole_loss in criteria(at)[:1]:
+    for func, scores, _, _, is_whole_loss in criteria(at)[:1]:
         is_the_loss = is_whole_loss or type(network.inner_loss(at.learn)) is nn.NLLLoss  # MixUp calls it twice
         if func is not F.nll_loss or not is_the_loss or not at.is_prediction(scores) or scores.ndim < 2:
             continue
-        values, activation, fix = plain(scores).float(), _activation(scores), _with_cross_entropy(at.learn, options)
+        values, activation, fix = plain(scores).float(), _activation(scores), _with_cross_entropy(at.learn)
         if activation:
             given, fix = f"the result of a {activation}", f"Replace the model's {activation} with log_softmax(dim=1)."
         elif values.max() > 0.01:
@@ -130,14 +130,12 @@ def not_log_probabilities(at: LossComputed) -> Iterator[Finding]:
         fact = f"NLLLoss expects log-probabilities for each row, and the model gives it {given}."
         yield Finding("output-mismatch", "warning", fact, {"activation": activation}, fix)
 
-# %% ../../../nbs/core/checks/outputs.ipynb #92aa58ad
+# %% ../../../nbs/core/checks/outputs.ipynb #963a2b60
 def _same_shapes(learn: Learner, pred: Tensor, y: Tensor) -> str:
-    flat = {nn.MSELoss: "MSELossFlat", F.mse_loss: "MSELossFlat", nn.L1Loss: "L1LossFlat", F.l1_loss: "L1LossFlat"}
-    loss = network.users_loss(learn)
     if pred.numel() != y.numel():
         return "In the loss, give the predictions and the targets the same number of axes: add one with unsqueeze(1)."
-    if name := next((name for plain_loss, name in flat.items() if plain_loss in (loss, type(loss))), None):
-        return f"learn.loss_func = {name}()  # it flattens both sides"
+    if line := flattened_loss(learn):
+        return f"{line}  # it flattens both sides"
     return "In the loss, give the targets the predictions' shape before comparing them: targ = targ.view_as(pred)"
 
 
@@ -154,7 +152,7 @@ def loss_broadcasts(at: LossComputed) -> Iterator[Finding]:
         finding = Finding("loss-broadcast", "warning", fact, evidence, _same_shapes(at.learn, pred, y))
         yield noted(finding, "each prediction meets every target in the batch, so the model learns only their mean")
 
-# %% ../../../nbs/core/checks/outputs.ipynb #f45495b8
+# %% ../../../nbs/core/checks/outputs.ipynb #f0ed9760
 class Predicting(Moment):
     "The user has called `learn.predict`."
 
@@ -168,6 +166,6 @@ def cannot_decode(at: Predicting) -> Iterator[Finding]:
         return
     name = f"{type(suitable).__name__}({'' if suitable.axis == -1 else f'axis={suitable.axis}'})"
     fact = f"predict cannot turn the scores into a label, because {loss_label(learn)} has no decodes method."
-    fix = f"learn.loss_func = {name}  # for predictions; the trained weights stay as they are"
+    fix = f"{new_loss(learn, name)}  # for predictions; the trained weights stay as they are"
     finding = Finding("output-mismatch", "warning", fact, {}, fix)
     yield noted(finding, "the label that it returns is meaningless, and its probabilities are raw scores")

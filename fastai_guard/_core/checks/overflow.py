@@ -24,8 +24,8 @@ from ..fit.supervisor import running
 from ..items.positions import locate
 from ..state import network
 
-# %% ../../../nbs/core/checks/overflow.ipynb #ffdbe198
-_CORRECT = "Correct those values, or scale the inputs."
+# %% ../../../nbs/core/checks/overflow.ipynb #14135da0
+_CORRECT = "Correct those values, or scale the {}s."
 
 
 def _largest(t: Tensor) -> Tensor:
@@ -38,8 +38,9 @@ def with_huge_input(learn: Learner, finding: Finding, values: Any) -> Finding | 
         size = _largest(t)
         if (huge := size > torch.finfo(t.dtype).max ** 0.5 / 100).any() and size.max() > 1e4:
             where, evidence = locate(learn, huge)
-            note = f"the input is as large as {size.max():.3g} in {where}"
-            return noted(finding, note, evidence=evidence | finding.evidence, fix=_CORRECT)
+            role = "target" if any(t is y for y in tensors_in(learn.yb)) else "input"
+            note = f"the {role} is as large as {size.max():.3g} in {where}"
+            return noted(finding, note, evidence=evidence | finding.evidence, fix=_CORRECT.format(role))
     return None
 
 # %% ../../../nbs/core/checks/overflow.ipynb #c1754fd5
@@ -72,14 +73,14 @@ def _needs_float32(learn: Learner, xb: Sequence[Any]) -> bool:
             inputs = map_tensors(lambda t: _in_float32(t).clone(), tuple(xb))
             return is_finite(torch.func.functional_call(model, halves, inputs) if halves else model(*inputs))
 
-# %% ../../../nbs/core/checks/overflow.ipynb #07aabef5
+# %% ../../../nbs/core/checks/overflow.ipynb #c37ff9d3
 def _with_large_input(learn: Learner, finding: Finding, xb: Sequence[Any]) -> Finding:
     sizes = (_largest(t) for t in tensors_in(xb) if can_overflow(t) and t.ndim and t.numel())
     if (size := next((size for size in sizes if size.max() > LARGE_INPUT), None)) is None:
         return finding
     note, (where, evidence) = f"the input is as large as {size.max():.3g}", locate(learn, size > LARGE_INPUT)
     if 2 * len(evidence["rows"]) < len(size):
-        return noted(finding, f"{note} in {where}", evidence=finding.evidence | evidence, fix=_CORRECT)
+        return noted(finding, f"{note} in {where}", evidence=finding.evidence | evidence, fix=_CORRECT.format("input"))
     return noted(finding, note, fix="Scale the inputs to about 1, with Normalize for example.")
 
 # %% ../../../nbs/core/checks/overflow.ipynb #3836d2f6

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['harmless', 'forward', 'ModuleCall', 'Trace', 'trace', 'innermost', 'graph_of']
 
-# %% ../../../nbs/core/checks/probe.ipynb #21b97274
+# %% ../../../nbs/core/checks/probe.ipynb #c4a33a1b
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,11 +20,12 @@ from torch.autograd.graph import Node
 from ..base.tensors import map_tensors
 from ..base.upstream import unwrap
 from .kernels import KernelShield
+from ..fit.supervisor import running
 from ..state import network
 from ..state.generators import no_draws
 from ..state.marks import ModelMark
 
-# %% ../../../nbs/core/checks/probe.ipynb #b4c6c600
+# %% ../../../nbs/core/checks/probe.ipynb #ad8f791f
 @contextmanager
 def harmless(learn: Learner) -> Iterator[None]:
     "A block that runs the model as the fit does, eagerly, and leaves it and the generators as they were."
@@ -40,15 +41,18 @@ def harmless(learn: Learner) -> Iterator[None]:
         for cb in learn.cbs:
             if isinstance(autocast := vars(cb).get("autocast"), torch.autocast):
                 stack.enter_context(autocast)
+        for watcher in running[id(learn)].routes.watchers if id(learn) in running else ():
+            stack.enter_context(watcher.probing())
         yield
 
 
-def forward(learn: Learner, xb: Sequence[Any]) -> Any:
-    "The model's output, on this process alone, for a copy of `xb`."
+def forward(learn: Learner, xb: Sequence[Any], weights: Mapping[str, Tensor] | None = None) -> Any:
+    "The model's output, on this process alone, for a copy of `xb`. `weights` stand in for the model's own."
     model = unwrap(learn.model)
     if model.training and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
         raise RuntimeError("SyncBatchNorm would wait for the other ranks.")
-    return model(*map_tensors(torch.clone, tuple(xb)))
+    inputs = map_tensors(torch.clone, tuple(xb))
+    return torch.func.functional_call(model, dict(weights), inputs) if weights else model(*inputs)
 
 # %% ../../../nbs/core/checks/probe.ipynb #15b7804e
 class ModuleCall(NamedTuple):

@@ -21,7 +21,7 @@ from .moments import Moment
 from .registry import check
 from ..items.preparation import IMAGES, UNSCALED, Preparation, Scale, Vocab, preparation
 
-# %% ../../../nbs/core/checks/saved_models.ipynb #c3530eb5
+# %% ../../../nbs/core/checks/saved_models.ipynb #d3171116
 class Misfits(NamedTuple):
     "How a saved `state_dict` differs from the model's."
 
@@ -49,14 +49,28 @@ class LoadFailed(Moment):
     file: object
     misfits: Misfits
     module: str  # The code for that module
+    saved: Preparation | None = None  # How the data was prepared, if the file says
 
-# %% ../../../nbs/core/checks/saved_models.ipynb #9de70c7e
+# %% ../../../nbs/core/checks/saved_models.ipynb #1af8261c
 def _prefix(found: Misfits) -> str:
     "What each name in the file has before the model's name for it, if they all have the same."
     if found.fitting or not found.missing or not found.unexpected:
         return ""
     prefix = str(found.unexpected[0]).removesuffix(found.missing[0])
     return prefix if found.unexpected == [prefix + name for name in found.missing] else ""
+
+
+def _fix_for_text(at: LoadFailed) -> str:
+    "A text learner has two kinds of file, and a classifier needs the words of its language model."
+    found, is_encoder = at.misfits, at.module != "learn.model"
+    if is_encoder and {"model", "0.encoder.weight"} & set(found.unexpected):
+        return "This file is from learn.save. Write one for load_encoder with the language model's save_encoder."
+    if not is_encoder and "encoder.weight" in found.unexpected and hasattr(at.learn, "load_encoder"):
+        return "This file is from save_encoder, so load it with learn.load_encoder."
+    words = [(saved, own) for name, (saved, own) in found.shapes.items() if name.endswith("encoder.weight")]
+    if hasattr(at.learn, "load_encoder") and any(saved[1:] == own[1:] for saved, own in words):
+        return "Build the loaders with the words that the model was trained on: pass its vocabulary as text_vocab="
+    return ""
 
 
 def _fix(at: LoadFailed) -> str:
@@ -72,13 +86,21 @@ def _fix(at: LoadFailed) -> str:
     advice = "loads the layers that fit; train the rest. To use the file as it is, build the model that saved it"
     return f"{read}; {at.module}.load_state_dict({kept}, strict=False)  # {advice}"
 
-# %% ../../../nbs/core/checks/saved_models.ipynb #9249ddd4
+# %% ../../../nbs/core/checks/saved_models.ipynb #907cf195
+def _other_sizes(at: LoadFailed) -> Iterator[str]:
+    own = preparation(at.learn)["vocabs"]
+    for role, was in at.saved["vocabs"].items() if at.saved else ():
+        if role in own and (size := own[role]["size"]) != was["size"]:
+            yield f"the file was saved with {was['size']} {role} ({listed(was['first'], 8)}), and the data has {size}"
+
+
 @check("load-mismatch")
 def weights_do_not_fit(at: LoadFailed) -> Iterator[Finding]:
     "The saved weights have other names or shapes than the model's."
     shapes, missing, unexpected, _ = at.misfits
     notes = [f"{name} has shape {saved} in the file, and {own} in the model" for name, (saved, own) in shapes.items()]
     notes[3:] = [f"{len(notes) - 3} more have other shapes"] if notes[3:] else []
+    notes += _other_sizes(at) if shapes else []
     for names, where in ((missing, "model"), (unexpected, "file")):
         if names:
             notes.append(f"only the {where} has {listed(names, 3)}")
@@ -87,7 +109,7 @@ def weights_do_not_fit(at: LoadFailed) -> Iterator[Finding]:
             f"The weights in {_name(at.file)} do not fit this model. Nothing was loaded, and the learner is unchanged."
         )
         evidence = {"file": _name(at.file), "shapes": shapes, "missing": missing, "unexpected": unexpected}
-        yield Finding("load-mismatch", "error", "\n".join([fact, *notes]), evidence, _fix(at))
+        yield Finding("load-mismatch", "error", "\n".join([fact, *notes]), evidence, _fix_for_text(at) or _fix(at))
 
 
 def _name(file: object) -> str:

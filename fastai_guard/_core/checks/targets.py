@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['OVERSHOOT', 'MANY_BEYOND', 'WELL_BEYOND', 'MANY_CLASSES', 'AS_CLASSES', 'Targets', 'targets_of', 'pooled',
-           'TargetsSeen', 'not_between_0_and_1', 'beyond_range', 'class_names', 'quantities_as_classes',
-           'quantity_without_class', 'whole_number_column', 'classes_as_quantities', 'one_class_named',
-           'may_be_one_class', 'OneTarget', 'one_class_seen']
+           'TargetsSeen', 'not_between_0_and_1', 'beyond_range', 'only_background_left', 'class_names',
+           'read_as_classes', 'quantities_as_classes', 'quantity_without_class', 'whole_number_column',
+           'classes_as_quantities', 'one_class_named', 'may_be_one_class', 'OneTarget', 'one_class_seen']
 
-# %% ../../../nbs/core/checks/targets.ipynb #3a409b57
+# %% ../../../nbs/core/checks/targets.ipynb #052d635b
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -19,12 +19,13 @@ import pandas as pd
 import torch
 from fastai.data.transforms import CategoryMap
 from fastai.learner import Learner
+from fastai.losses import DiceLoss
 from fastcore.basics import groupby
 from fastcore.foundation import L
 from torch import Tensor
 
 from ..base.findings import Finding, noted
-from ..base.tensors import tensors_in
+from ..base.tensors import plain, tensors_in
 from ..base.upstream import unwrap
 from .baseline import sample_of
 from .last_step import Bounds, ends_in_head, output_bounds
@@ -32,6 +33,7 @@ from .loss_calls import KINDS, Criterion, Kind, LossComputed
 from .moments import Crash, Moment
 from .registry import check
 from ..items.positions import length
+from ..state import network
 
 # %% ../../../nbs/core/checks/targets.ipynb #ac5f177d
 class Targets(NamedTuple):
@@ -138,7 +140,17 @@ def beyond_range(at: TargetsSeen) -> Iterator[Finding]:
             finding = Finding("target-mismatch", "warning", fact, evidence, _range_fix(bounds, values))
             yield noted(finding, f"they run from {values.min():.4g} to {values.max():.4g}")
 
-# %% ../../../nbs/core/checks/targets.ipynb #58348dbd
+# %% ../../../nbs/core/checks/targets.ipynb #6715bf67
+@check("target-mismatch")
+def only_background_left(at: LossComputed) -> Iterator[Finding]:
+    "Masks of 0 and 255 under fastai's `DiceLoss`."
+    loss, pred, y = network.inner_loss(at.learn), at.learn.pred, at.learn.y
+    if type(loss) is DiceLoss and (values := plain(y).unique().tolist()) == [0, 255] and pred.shape[loss.axis] == 2:
+        fact = "The masks hold 0 and 255, and DiceLoss counts only the classes 0 and 1, so it sees only background."
+        fix = "If 255 is the object, map the masks to 0 and 1 where they are loaded: y > 127."
+        yield Finding("target-mismatch", "warning", fact, {"low": values[0], "high": values[1]}, fix)
+
+# %% ../../../nbs/core/checks/targets.ipynb #48f6a727
 MANY_CLASSES = 20
 _NUMBER = re.compile(r"-?\d+(\.\d*)?(e[-+]?\d+)?")
 
@@ -150,18 +162,20 @@ def class_names(learn: Learner) -> list[Any]:
     return list(vocab) if isinstance(vocab, CategoryMap) else []
 
 
-def _quantities_as_classes(learn: Learner) -> Iterator[Finding]:
+def read_as_classes(learn: Learner, has_new_number: bool = False) -> Iterator[Finding]:
+    "The finding, if the classes look like measurements. A new number in the validation set adds to the evidence."
     names = class_names(learn)
     if len(names) < MANY_CLASSES or not all(_NUMBER.fullmatch(str(name)) for name in names):
         return
     numbers, n_items = sorted(map(float, names)), length(learn.dls.train.dataset) or math.inf
     is_whole, has_gaps = all(n.is_integer() for n in numbers), numbers[-1] - numbers[0] >= len(numbers)
-    if len(numbers) > n_items / 2 and has_gaps or not is_whole and len(numbers) > n_items / 10:
+    items_each = 1.5 if isinstance(names[0], str) else 10 if not is_whole else 4 if has_new_number else 2
+    if n_items < items_each * len(numbers) and (has_gaps or not is_whole):
         fact = (
             f"The labels look like quantities, and are read as classes: {n_items} training items have "
             f"{len(names)} different numbers, from {numbers[0]:g} to {numbers[-1]:g}."
         )
-        fix = "Build the DataLoaders with y_block=RegressionBlock() (in a DataBlock, in place of CategoryBlock)."
+        fix = "If they are quantities, build the DataLoaders with y_block=RegressionBlock() in place of CategoryBlock."
         yield Finding("target-mismatch", "warning", fact, {"classes": len(names)}, fix)
 
 
@@ -169,14 +183,14 @@ def _quantities_as_classes(learn: Learner) -> Iterator[Finding]:
 def quantities_as_classes(at: TargetsSeen) -> Iterator[Finding]:
     "A column of measurements in which each value has become a class."
     if any(targets.kind == "classes" and targets.has_head for targets in at.targets):
-        yield from _quantities_as_classes(at.learn)
+        yield from read_as_classes(at.learn)
 
-# %% ../../../nbs/core/checks/targets.ipynb #8d662c9a
+# %% ../../../nbs/core/checks/targets.ipynb #c53a9f43
 @check("target-mismatch")
 def quantity_without_class(at: Crash) -> Iterator[Finding]:
     "The crash of a loader at a number that is not among the classes."
     if isinstance(at.error, KeyError) and "was not included in the training dataset" in str(at.error):
-        for finding in _quantities_as_classes(at.learn):
+        for finding in read_as_classes(at.learn, has_new_number=True):
             yield noted(finding, "a validation item has a number that is not among them", severity="error")
 
 # %% ../../../nbs/core/checks/targets.ipynb #b23a216b

@@ -6,7 +6,7 @@
 __all__ = ['trackers_of', 'is_lower_better', 'Tracking', 'keeps_the_worst', 'is_stock', 'unknown_name', 'without_validation',
            'Tracked', 'always_nan', 'ShortRow', 'another_column', 'tracker_crashed']
 
-# %% ../../../nbs/core/checks/trackers.ipynb #f61c528c
+# %% ../../../nbs/core/checks/trackers.ipynb #8aa3d89d
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from fastai.metrics import AccumMetric
 
 from ..base.findings import Finding, listed, noted
 from ..base.origins import is_fastais
-from .metrics import owners_in
+from .metrics import own_metrics, owners_in
 from .moments import Crash, Moment
 from .registry import check
 from ..items.positions import length
@@ -60,7 +60,7 @@ def is_lower_better(name: str) -> bool | None:
         return None
     return bool(words & _ERRORS) if "loss" in words or not (words & _ERRORS and words & _SCORES) else None
 
-# %% ../../../nbs/core/checks/trackers.ipynb #bc521f48
+# %% ../../../nbs/core/checks/trackers.ipynb #4fde5dc7
 @dataclass(frozen=True)
 class Tracking(Moment):
     "The Recorder has named its columns."
@@ -68,11 +68,17 @@ class Tracking(Moment):
     trackers: Sequence[TrackerCallback]
 
 
+def _is_on_purpose(learn: Learner, tracker: TrackerCallback) -> bool:
+    "Whether the user has chosen the direction for a metric of their own, and so knows better than its name."
+    default = np.less if re.search("loss|error", tracker.monitor) else np.greater
+    return tracker.comp is not default and any(tracker.monitor.endswith(m.name) for m in own_metrics(learn))
+
+
 @check("monitor-mismatch")
 def keeps_the_worst(at: Tracking) -> Iterator[Finding]:
     "A tracker that takes a higher error, or a lower score, for better."
     for tracker in at.trackers:
-        lower = is_lower_better(tracker.monitor)
+        lower = None if _is_on_purpose(at.learn, tracker) else is_lower_better(tracker.monitor)
         if lower is not None and tracker.comp is (np.greater if lower else np.less) and is_stock(tracker):
             fault = f"and takes a {'higher' if lower else 'lower'} value for better, so it goes by the worst epoch"
             yield _finding(tracker, fault, _rebuilt(tracker, tracker.monitor, "np.less" if lower else "np.greater"))
@@ -82,11 +88,11 @@ def is_stock(tracker: TrackerCallback) -> bool:
     "Whether `tracker` reads and compares its value in fastai's own way."
     return is_fastais(tracker.after_epoch) and is_fastais(tracker.before_fit)
 
-# %% ../../../nbs/core/checks/trackers.ipynb #04d1c802
+# %% ../../../nbs/core/checks/trackers.ipynb #13a57eb6
 def _not_recorded(learn: Learner, tracker: TrackerCallback) -> Iterator[Finding]:
     names = [name for name in learn.recorder.metric_names[1:] if name != "time"]
     if tracker.monitor not in learn.recorder.metric_names[1:]:
-        close = get_close_matches(str(tracker.monitor), names, 1)
+        close = get_close_matches(re.sub("^val(id)?_(?!loss)", "", str(tracker.monitor)), names, 1)
         close = close or [name for name in names if str(tracker.monitor).rpartition("_")[2] in name][-1:]
         fix = _rebuilt(tracker, close[0]) if close else "Add that metric to learn.metrics, or watch one of those names."
         finding = _finding(tracker, "which is not recorded", fix)

@@ -49,7 +49,7 @@ def note_saved(learn: Learner, file: object) -> None:
         files.of_this_fit[_name(learn, file)] = content_of(file)
         files.of_an_earlier_run.pop(_name(learn, file), None)
 
-# %% ../../../nbs/core/fit/files.ipynb #6771de79
+# %% ../../../nbs/core/fit/files.ipynb #d8c5b0b9
 LOADED_FROM = "_guard_loaded_from"
 _LR_FINDERS_OWN = "_tmp"  # fastai's `lr_find` saves this file and loads it again
 
@@ -58,7 +58,8 @@ def note_loaded(learn: Learner, file: object) -> list[Finding]:
     "Call this after `learn.load` has read `file`. Warns if it is not what the fit that was passed over had saved."
     if not isinstance(file, Path) or file.stem == _LR_FINDERS_OWN:
         return []
-    vars(learn)[LOADED_FROM] = file.name
+    models = learn.path / learn.model_dir
+    vars(learn)[LOADED_FROM] = file.relative_to(models).as_posix() if file.is_relative_to(models) else file.name
     expected = saved_files[learn].of_an_earlier_run.get(_name(learn, file)) if learn in saved_files else None
     if expected is None or expected == content_of(file):
         return []

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['RunBatch', 'Watcher', 'answering']
 
-# %% ../../../nbs/core/fit/watcher.ipynb #46aa8297
+# %% ../../../nbs/core/fit/watcher.ipynb #e75b0828
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from fastai.callback.core import Callback
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 RunBatch = Callable[[int, Any], None]  # `Learner.one_batch`
 
-# %% ../../../nbs/core/fit/watcher.ipynb #8206f286
+# %% ../../../nbs/core/fit/watcher.ipynb #ba386a29
 class Watcher:
     "One job in a supervised fit."
 
@@ -49,6 +50,10 @@ class Watcher:
     def around_epochs(self, proceed: Callable[[], None]) -> None:
         "Run all the epochs."
         proceed()
+
+    def probing(self) -> AbstractContextManager[object]:
+        "The block in which the guard runs the model to look at something."
+        return nullcontext()
 
     def went_back(self) -> None:
         "The fit has returned to the start of `learn.epoch`, and will run it again."

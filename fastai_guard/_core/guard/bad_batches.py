@@ -15,16 +15,16 @@ from ..fit.watcher import Watcher
 from .blame import weights_to_blame
 from .divergence import DivergenceWatcher
 
-# %% ../../../nbs/core/guard/bad_batches.ipynb #6bb779e0
+# %% ../../../nbs/core/guard/bad_batches.ipynb #e75df966
 MANY_SKIPPED = 0.1  # of an epoch's batches
+_LIST_THEM_ALL = "print(learn.check_data())  # lists every bad item, with a line that drops them all"
 
 
 def _many_skipped(skipped: int, batches: int, example: Finding) -> Finding:
     message = f"{skipped} of this epoch's {batches} batches were skipped, so the model saw none of the rows in them."
     evidence = {"skipped": skipped, "batches": batches}
-    return noted(
-        Finding("many-skipped", "warning", message, evidence, example.fix), f"the last one: {fact_of(example)}"
-    )
+    fix = _LIST_THEM_ALL if example.code == "nonfinite-input" else example.fix  # its own fix is for one batch
+    return noted(Finding("many-skipped", "warning", message, evidence, fix), f"the last one: {fact_of(example)}")
 
 # %% ../../../nbs/core/guard/bad_batches.ipynb #50447c92
 class BadBatchWatcher(Watcher):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/core/guard/loading.ipynb #709e8bd8
+# %% ../../../nbs/core/guard/loading.ipynb #7e63265b
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -29,8 +29,9 @@ from ..checks.saved_models import LoadFailed, WeightsLoaded, misfits
 from ..fit.callback import guards_of, reporter_of
 from ..fit.files import note_loaded
 from ..fit.supervisor import running
-from ..fit.wrapping import around
+from ..fit.wrapping import around_each
 from .saving import NOTE, explain_failure, intercepted, state_metadata
+from ..items.preparation import Preparation
 from ..state import capture, network
 from ..state.capture import Capture
 from ..state.graph import datasets, walk
@@ -38,17 +39,17 @@ from ..state.optimizers import misplaced_state, notes
 from ..state.records import remember_all
 from ..state.scan import Scope
 
-# %% ../../../nbs/core/guard/loading.ipynb #9c68ea38
+# %% ../../../nbs/core/guard/loading.ipynb #cafb8149
 class _WeightsListener:
     "Stands before the `load_state_dict` of `module`, for which `code` is the code."
 
-    note: str | None = None  # on the preparation of the data, if the file has one
+    saved: Preparation | None = None  # if the file has a note of it
 
     def __init__(self, learn: Learner, file: object, module: nn.Module, code: str) -> None:
         self.learn, self.file, self.module, self.code = learn, file, module, code
 
     def __call__(self, load: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
-        learn, self.note = self.learn, state_metadata(state).get(NOTE)
+        learn, self.saved = self.learn, json.loads(state_metadata(state).get(NOTE, "null"))
         found = misfits(state, self.module) if isinstance(state, Mapping) else None
         if not (found and (found.shapes or found.missing or found.unexpected)):
             return load(state, *args, **kwargs)
@@ -58,7 +59,7 @@ class _WeightsListener:
         except Exception as error:
             if before:
                 to_the_end(partial(capture.restore, before))
-                explain_failure(LoadFailed(learn, self.file, found, self.code), error, reporter_of(learn))
+                explain_failure(LoadFailed(learn, self.file, found, self.code, self.saved), error, reporter_of(learn))
             raise
 
 
@@ -70,7 +71,7 @@ def _way_back(learn: Learner, module: nn.Module) -> Capture | None:
         reporter_of(learn).report([noted(error.findings[0], outcome, severity="warning")])
         return None
 
-# %% ../../../nbs/core/guard/loading.ipynb #cba59df0
+# %% ../../../nbs/core/guard/loading.ipynb #55145a7a
 @contextmanager
 def _weights_watched(learn: Learner, file: object, module: nn.Module, code: str) -> Iterator[None]:
     "A block that loads `file` into `module`. Afterwards, what is wrong with that file is reported."
@@ -79,8 +80,8 @@ def _weights_watched(learn: Learner, file: object, module: nn.Module, code: str)
     with intercepted(module, "load_state_dict", listener) if is_on else nullcontext():
         yield
     reporter.report(note_loaded(learn, file))
-    if listener.note:
-        reporter.report(faults(WeightsLoaded(learn, file, json.loads(listener.note)), reporter))
+    if listener.saved:
+        reporter.report(faults(WeightsLoaded(learn, file, listener.saved), reporter))
 
 # %% ../../../nbs/core/guard/loading.ipynb #c1275c0c
 def _load_optimizer(learn: Learner, load: Callable[[Any], object], state: Any) -> None:
@@ -125,11 +126,12 @@ def _optimizer_watched(learn: Learner) -> Iterator[None]:
     if is_guarded:
         _check_loaded(learn)
 
-# %% ../../../nbs/core/guard/loading.ipynb #fe0882ae
+# %% ../../../nbs/core/guard/loading.ipynb #5375188b
 def _path(learn: Learner, file: object) -> object:
     return learn.path / learn.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
 
 
+@around_each("load")
 def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     fit, file = running.get(id(learn)), args[0] if args else kwargs.get("file")
     if fit and str(file) in fit.unwritten:
@@ -140,26 +142,9 @@ def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: An
         return stock(learn, *args, **kwargs)
 
 
+@around_each("load_encoder", only=is_fastais)
 def _load_encoder(stock: Callable[..., Any], learn: Learner, /, file: object, *args: Any, **kwargs: Any) -> Any:
     encoder = get_model(learn.model)[0]
     code = "learn.model[0].module" if hasattr(encoder, "module") else "learn.model[0]"
     with _weights_watched(learn, _path(learn, file), getattr(encoder, "module", encoder), code):
         return stock(learn, file, *args, **kwargs)
-
-# %% ../../../nbs/core/guard/loading.ipynb #1ca1eff2
-def _wrap_loads(cls: Any) -> None:
-    if "load" in vars(cls):
-        around("load", cls)(_load)
-    if "load_encoder" in vars(cls) and is_fastais(cls):
-        around("load_encoder", cls)(_load_encoder)
-    for subclass in cls.__subclasses__():
-        _wrap_loads(subclass)
-
-
-def _init_subclass(cls: type, /, **kwargs: Any) -> None:
-    super(Learner, cls).__init_subclass__(**kwargs)
-    _wrap_loads(cls)
-
-
-_wrap_loads(Learner)
-Learner.__init_subclass__ = classmethod(_init_subclass)

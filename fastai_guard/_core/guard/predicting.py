@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/core/guard/predicting.ipynb #9b716665
+# %% ../../../nbs/core/guard/predicting.ipynb #283b41e0
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +14,10 @@ from fastai.learner import Learner
 from ..checks.outputs import Predicting
 from ..checks.registry import faults
 from ..fit.callback import guards_of, reporter_of
-from ..fit.wrapping import around
+from ..fit.wrapping import around_each
 
-# %% ../../../nbs/core/guard/predicting.ipynb #812601f2
-@around("predict")
+# %% ../../../nbs/core/guard/predicting.ipynb #181aa5dd
+@around_each("predict")
 def _predict(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     if guards := guards_of(learn):
         reporter = reporter_of(learn)

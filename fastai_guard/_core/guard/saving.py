@@ -98,7 +98,7 @@ def _save(stock: Callable[..., Any], learn: Learner, file: Any, **kwargs: Any) -
     note_saved(learn, path)
     return path
 
-# %% ../../../nbs/core/guard/saving.ipynb #0d20aebe
+# %% ../../../nbs/core/guard/saving.ipynb #3e72dcaa
 exporting: dict[int, bool] = {}  # by the learner's id
 
 
@@ -115,7 +115,7 @@ def _without_own_cbs(learn: Learner) -> Iterator[None]:
     finally:
         vars(learn).update(kept)
 
-# %% ../../../nbs/core/guard/saving.ipynb #e6554ba8
+# %% ../../../nbs/core/guard/saving.ipynb #95d39195
 def explain_failure(at: Moment, error: Exception, reporter: Reporter) -> None:
     "On a guarded learner, raise what the checks find in the place of `error`."
     findings = findings_at(at, reporter) if reporter.guards else []
@@ -143,5 +143,7 @@ def _export_safely(stock: Callable[..., Any], learn: Learner, *args: Any, **kwar
 def _export(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     if (fit := running.get(id(learn))) and fit.blocks_writes():
         return None
-    with left_out_of_pickles():
+    with left_out_of_pickles(), ExitStack() as stack:
+        for name in [name for name in vars(learn) if name.startswith("_guard")]:  # notes about this learner's files
+            stack.callback(setattr, learn, name, vars(learn).pop(name))
         return _export_safely(stock, learn, *args, **kwargs) if own_cbs(learn) else stock(learn, *args, **kwargs)

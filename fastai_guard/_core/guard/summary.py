@@ -18,10 +18,10 @@ from ..fit.watcher import Watcher
 from .recovery.left_out import LeftOutWatcher
 from .skipping import SkipWatcher
 
-# %% ../../../nbs/core/guard/summary.ipynb #0243b584
+# %% ../../../nbs/core/guard/summary.ipynb #bdbe2f4e
 def _account(repairs: Iterable[Finding]) -> list[str]:
     "What recovery has done and what to change, from the latest finding of each kind."
-    latest = {(finding.code, finding.evidence.get("split")): finding for finding in repairs}
+    latest = {"rate" if "scale" in f.evidence else (f.code, f.evidence.get("split")): f for f in repairs}
     return [f"{finding}" for finding in latest.values()]
 
 # %% ../../../nbs/core/guard/summary.ipynb #6eea4335

@@ -191,14 +191,14 @@ def _differing_columns(saved: Fingerprint, present: Fingerprint) -> list[str]:
 def _sums(splits: list[Fingerprint], name: str) -> list[int]:
     return [split["columns"].get(name, [0, 0])[1] for split in splits]
 
-# %% ../../../nbs/core/items/fingerprint.ipynb #678d0bff
+# %% ../../../nbs/core/items/fingerprint.ipynb #62c808ae
 def item_change(saved: list[Fingerprint], present: list[Fingerprint]) -> ItemChange | None:
     "How the splits `present` differ from the splits `saved`, if they do."
     pairs = list(zip(saved, present, strict=False))
     splits = [n for n, (a, b) in enumerate(pairs) if a["rows"] != b["rows"] or _differing_columns(a, b)]
     names = list(dict.fromkeys(name for pair in pairs for name in _differing_columns(*pair)))
     sums = [(_sums(saved, name), _sums(present, name)) for name in names]
-    columns = [name.partition(" column ")[2] for name in names if " column " in name]
+    columns = list(dict.fromkeys(name.partition(" column ")[2] for name in names if " column " in name))
     if not splits:
         return None
     if sum(split["rows"] for split in saved) != sum(split["rows"] for split in present):

@@ -20,7 +20,7 @@ from fasttransform import Pipeline
 
 from ..state.objects import fields
 
-# %% ../../../nbs/core/items/preparation.ipynb #a1961e03
+# %% ../../../nbs/core/items/preparation.ipynb #07bb6186
 class Vocab(TypedDict):
     "A numbered list of classes, words or categories."
 
@@ -32,10 +32,11 @@ class Vocab(TypedDict):
 def _vocab(entries: Iterable[Any]) -> Vocab:
     plain = [entry.item() if isinstance(entry, np.generic) else entry for entry in entries]
     plain = [entry if isinstance(entry, str | int | float) else str(entry) for entry in plain]
+    names = [str(int(entry) if isinstance(entry, float) and entry.is_integer() else entry) for entry in plain]
     return {
         "size": len(plain),
         "first": plain[:100],
-        "checksum": zlib.crc32(json.dumps(list(map(str, plain))).encode()),
+        "checksum": zlib.crc32(json.dumps(names).encode()),
     }
 
 # %% ../../../nbs/core/items/preparation.ipynb #5a974671

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['left_out_of_pickles', 'Snapshot', 'Rollback', 'Pinned', 'limits_of']
 
-# %% ../../../nbs/core/state/snapshot.ipynb #7ef95ce5
+# %% ../../../nbs/core/state/snapshot.ipynb #da805995
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +21,7 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
+from torch import Tensor
 
 from ..base.findings import Finding
 from ..base.signals import to_the_end
@@ -156,13 +157,18 @@ def _fit_scope(learn: Learner, history: bool) -> Scope:
     shown = [cb for cb in shown if not isinstance(cb, Recorder | TrackerCallback)]
     return Scope(roots, datasets(learn), shown, [LogRecord(log, Zone.MODEL) for log in logs])
 
-# %% ../../../nbs/core/state/snapshot.ipynb #e7daecdd
+# %% ../../../nbs/core/state/snapshot.ipynb #accdde2f
 class Rollback(Snapshot):
     "The state of the model, the optimizer, the data order and the callbacks that shape training."
 
     def __init__(self, learn: Learner, history: bool = False) -> None:
         self._learn, self._history = learn, history
         self._capture = Capture(learn, _fit_scope(learn, history), gradients=False)  # the clean-up zeroes them
+
+    def values_of(self, tensor: Tensor) -> Tensor:
+        "What `tensor` held, on its device."
+        saved = self._capture.tensors.get(id(tensor))
+        return saved.copy.values.to(tensor.device) if saved else tensor
 
     def renew(self) -> None:
         "Hold the present state instead. If that raises `cannot-restore`, the earlier state is still held."

@@ -28,17 +28,20 @@ def _pass_size(fit: Fit, rows: int) -> int:
     drawn = len(loader) * (batch_size(loader) or rows) * fit.ranks.size
     return min(drawn, len(dataset_of(loader))) if is_indexed(loader) and not is_prebatched(loader) else drawn
 
-# %% ../../../../nbs/core/guard/recovery/left_out.ipynb #e4863674
-def _repaired(learn: Learner, cause: Finding, why: str, positions: Sequence[int]) -> Finding:
+# %% ../../../../nbs/core/guard/recovery/left_out.ipynb #228fb89a
+def _repaired(learn: Learner, cause: Finding, why: str, positions: Sequence[int], so_far: Sequence[int]) -> Finding:
     split = "training" if learn.training else "validation"
     if not positions:
         message = f"Some {split} rows were left out, and the loader cannot tell which items they are: {why}."
-        return Finding(cause.code, "repaired", message, {"split": split}, cause.fix)
-    items = named(learn.dl, sorted(positions), split)
-    fix = drop_advice(items, loaders_of(learn).values(), f"code == {cause.code!r}")
+        return Finding(cause.code, "repaired", message, {"split": split}, "print(learn.check_data())  # lists them")
+    items, fix = named(learn.dl, sorted(positions), split), cause.fix
+    if cause.code != "target-out-of-range" and cause.evidence.get("kind") != "size":  # dropping those can lose a class
+        listing = f"""set(learn.guard.report.bad_items.query("split == '{split}'")["item"])"""
+        fix = drop_advice(named(learn.dl, sorted(so_far), split), loaders_of(learn).values(), "", listing)
+        fix = f"This goes for all that were left out so far. {fix}" if len(so_far) > len(positions) else fix
     return Finding(cause.code, "repaired", f"The guard left out {items}: {why}.", items.evidence, fix)
 
-# %% ../../../../nbs/core/guard/recovery/left_out.ipynb #06803a6b
+# %% ../../../../nbs/core/guard/recovery/left_out.ipynb #600451e1
 class LeftOutWatcher(Watcher):
     "Keeps count of what is left out, reports it, and gives up if it is too much."
 
@@ -78,8 +81,10 @@ class LeftOutWatcher(Watcher):
         if self.in_pass and not self.learn.training:
             self.validated_on = f"{self.size - self.in_pass} of {self.size} rows"
         new, self.new = self.new, {}
-        found = [_repaired(self.learn, cause, why, positions) for (_, why), (cause, positions) in new.items()]
+        so_far = [position for training, position in self.known if training == self.learn.training and position >= 0]
+        found = [_repaired(self.learn, cause, why, positions, so_far) for (_, why), (cause, positions) in new.items()]
         if found or self.in_pass:
+            self.known = self.known.union(*self.fit.ranks.gather(self.known))  # next epoch another rank draws them
             self.reporter.report(found, self.fit.ranks)
 
     def interrupted(self, error: BaseException) -> None:

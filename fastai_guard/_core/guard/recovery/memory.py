@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['CannotCut', 'joined', 'forward_in_parts', 'MemoryWatcher']
 
-# %% ../../../../nbs/core/guard/recovery/memory.ipynb #0e85848d
+# %% ../../../../nbs/core/guard/recovery/memory.ipynb #b7d4baf5
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
+from fastai.callback.hook import Hook
 from fastai.callback.training import GradientAccumulation
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -21,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from ...base.findings import Finding
 from ...base.origins import is_users
 from ...base.tensors import map_tensors, stored, tensors_in
-from ...base.upstream import NormLayer
+from ...base.upstream import NormLayer, hook_tables, unwrap
 from ...checks.out_of_memory import free_activations, is_out_of_memory
 from ...fit.events import after_callbacks, before_callbacks
 from ...fit.supervisor import Fit
@@ -60,14 +61,13 @@ def _buffers_kept(model: nn.Module) -> Iterator[None]:
         for live, values in kept:
             live.copy_(values)
 
-# %% ../../../../nbs/core/guard/recovery/memory.ipynb #914d7634
+# %% ../../../../nbs/core/guard/recovery/memory.ipynb #faa90af0
 def _kept_tensors(model: nn.Module) -> list[Tensor]:
-    modules = [m for m in model.modules() if is_users(m)]
-    return [
-        t
-        for m in modules
-        for t in tensors_in([*m.buffers(recurse=False), *(v for k, v in vars(m).items() if k[0] != "_")])
-    ]
+    "What the user's modules and fastai's hooks hold, where a loss or a callback may read it."
+    own = [m for m in model.modules() if is_users(m)]
+    kept = [value for m in own for name, value in [*m.named_buffers(recurse=False), *vars(m).items()] if name[0] != "_"]
+    owners = [getattr(f, "__self__", None) for m in model.modules() for table in hook_tables(m) for f in table.values()]
+    return list(tensors_in([*kept, *(owner.stored for owner in owners if isinstance(owner, Hook))]))
 
 
 def forward_in_parts(model: nn.Module, forward: Callable[..., Any], rows: int, *xb: Any) -> Any:
@@ -84,11 +84,24 @@ def forward_in_parts(model: nn.Module, forward: Callable[..., Any], rows: int, *
             )
         else:
             outputs.append(forward(*some))
-        if any(len(part) in t.shape and not any(t is old for old in before) for t in _kept_tensors(model)):
+        earlier, before = before, _kept_tensors(model)
+        new = [t for t in before if not any(t is old for old in earlier)]
+        if any(len(outputs) > 1 or len(part) in t.shape for t in new):  # the first part may fill a cache
             raise CannotCut
     return joined(outputs, [len(part) for part in parts])
 
-# %% ../../../../nbs/core/guard/recovery/memory.ipynb #9b504720
+
+@contextmanager
+def _in_parts(model: nn.Module, rows: int) -> Iterator[None]:
+    own = vars(model).get("forward")
+    model.forward = partial(forward_in_parts, model, model.forward, rows)
+    try:
+        yield
+    finally:
+        del model.forward
+        vars(model).update({"forward": own} if own else {})
+
+# %% ../../../../nbs/core/guard/recovery/memory.ipynb #085a1765
 class MemoryWatcher(Watcher):
     "Runs each batch in parts, once one has run out of memory."
 
@@ -107,13 +120,13 @@ class MemoryWatcher(Watcher):
     def take_actions(self, actions: dict[str, Any]) -> None:
         self.rows.update(actions)
 
+    def probing(self) -> AbstractContextManager[object]:
+        return _in_parts(unwrap(self.learn.model), min(self.rows.values())) if self.rows else nullcontext()
+
     @after_callbacks("before_batch")
     def cut_forward(self) -> None:
-        model, rows = self.learn.model, self.rows.get(self.split)
-        if rows and n_rows(self.learn.xb) > rows:
-            own = vars(model).get("forward")
-            self.patch.callback(partial(setattr, model, "forward", own) if own else partial(delattr, model, "forward"))
-            model.forward = partial(forward_in_parts, model, model.forward, rows)
+        if (rows := self.rows.get(self.split)) and n_rows(self.learn.xb) > rows:
+            self.patch.enter_context(_in_parts(self.learn.model, rows))
 
     @before_callbacks("after_pred")
     def restore_forward(self) -> None:

@@ -41,7 +41,7 @@ def _holds(values: Any, is_bad: Callable[[Tensor], Tensor], rows: int) -> Tensor
 def _is_not_finite(t: Tensor) -> Tensor:
     return ~t.isfinite()
 
-# %% ../../../../nbs/core/guard/recovery/rows.ipynb #a76d94e3
+# %% ../../../../nbs/core/guard/recovery/rows.ipynb #26d9d1fe
 class Rule(NamedTuple):
     "Which rows are bad."
 
@@ -62,7 +62,7 @@ class Rule(NamedTuple):
 def rule_for(finding: Finding) -> Rule | None:
     "The rule that tells rows like those of `finding`, if their values alone give them away."
     evidence = finding.evidence
-    if finding.code == "nonfinite-input":
+    if finding.code == "nonfinite-input" and "transform" not in evidence:  # which spoils sound rows too
         return Rule(finding.code, evidence.get("role", "input"))
     if finding.code == "target-out-of-range" and evidence.get("module", "loss_func") == "loss_func":
         return Rule(finding.code, "target", tuple(evidence["values"])) if evidence.get("values") else None
