@@ -4,7 +4,6 @@ Run `python benchmarks/checkpoints.py`, or name sections: `python benchmarks/che
 With `--quick` every section runs at a tiny size, which only shows that it works.
 """
 
-import io
 import os
 import sys
 import tempfile
@@ -12,7 +11,7 @@ import time
 import tracemalloc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
@@ -26,6 +25,7 @@ from fastai.tabular.core import TabularPandas
 from fastai.tabular.learner import tabular_learner
 from fastcore.xtras import working_directory
 from models import Build, resnet, small
+from timing import quiet
 
 from fastai_guard import CheckpointCB
 
@@ -36,9 +36,8 @@ Row = tuple[str, str, str]  # the work, the result and the target
 @contextmanager
 def fresh_folder() -> Iterator[None]:
     "A quiet block in an empty folder on the present disk."
-    with tempfile.TemporaryDirectory(dir=".") as folder, working_directory(folder):
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            yield
+    with tempfile.TemporaryDirectory(dir=".") as folder, working_directory(folder), quiet():
+        yield
 
 
 def cpu_seconds(work: Callable[..., object], *args: object, **kwargs: object) -> float:

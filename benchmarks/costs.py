@@ -60,11 +60,11 @@ class Row(NamedTuple):
 
 
 ROWS = [
-    Row("Small network, 2 epochs of 100 batches", small, 2, 100, 16, 1.00),
-    Row("ResNet-18, one-epoch fits of 12 batches", resnet, 1, 12, 10, 1.03),
-    Row("The same with a frozen body", frozen_resnet, 1, 12, 12, 1.03),
-    Row("Small network with a table of 100,000 lists, 10 epochs of 100 batches", with_table, 10, 100, 4, 1.25),
-    Row("Small network, 1,000 epochs of one batch", one_batch, 1000, 1, 3, 1.3),
+    Row("Small network, 2 epochs of 100 batches", small, 2, 100, 60, 1.00),
+    Row("ResNet-18, one-epoch fits of 12 batches", resnet, 1, 12, 24, 1.03),
+    Row("The same with a frozen body", frozen_resnet, 1, 12, 30, 1.03),
+    Row("Small network with a table of 100,000 lists, 10 epochs of 100 batches", with_table, 10, 100, 6, 1.25),
+    Row("Small network, 1,000 epochs of one batch", one_batch, 1000, 1, 6, 1.3),
 ]
 
 

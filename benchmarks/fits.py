@@ -32,9 +32,9 @@ def fits() -> None:
     }
     for work in (peers | guarded).values():  # a first call pays for imports
         seconds(partial(work, small()))
-    compare("Two epochs, small network", small, 8, peers)
-    compare("Recovery, small network", small, 20, guarded)
-    compare("Recovery, ResNet-18", partial(resnet, 10), 4, guarded)
+    compare("Two epochs, small network", small, 20, peers)
+    compare("Recovery, small network", small, 80, guarded)
+    compare("Recovery, ResNet-18", partial(resnet, 10), 12, guarded)
 
 
 def syncs() -> None:

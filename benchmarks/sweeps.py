@@ -35,6 +35,16 @@ def in_pytorch(sweep: Callable[[Learner, peers.Batches], object]) -> Work:
     return work
 
 
+def fastai_loop(learn: Learner, rates: list[float]) -> None:
+    "The least that a sweep with fastai's numbers has to do."
+    learn.create_opt()
+    for rate, (*inputs, target) in zip(rates, learn.dls.train, strict=True):
+        learn.opt.set_hyper("lr", rate)
+        learn.loss_func(learn.model(*inputs), target).backward()
+        learn.opt.step()
+        learn.opt.zero_grad()
+
+
 def sweeps() -> dict[str, Work]:
     "Each takes the same hundred steps, and none stops early."
     fastai = {"end_lr": END, "num_it": STEPS, "stop_div": False, "show_plot": False}
@@ -46,6 +56,7 @@ def sweeps() -> dict[str, Work]:
         "`safe_lr_find`": lambda learn: learn.safe_lr_find(**fastai),
         "Lightning's tuner": in_pytorch(partial(peers.lightning_tuner, optimizer=ADAM, **lightning)),
         "torch-lr-finder": in_pytorch(partial(peers.torch_lr_finder, optimizer=ADAM, **finder)),
+        "A bare loop, with fastai's loader and optimizer": partial(fastai_loop, rates=rates),
         "A bare loop": in_pytorch(lambda learn, batches: peers.bare_loop(learn.model, learn.loss_func, batches, rates)),
     }
 
@@ -84,11 +95,11 @@ def main(rounds: int) -> None:
     compare("Sweep, small network", small, rounds, sweeps())
     compare("Tuning, small network", small, max(rounds // 2, 2), tunings(400))
     if rounds > 2:  # two rounds are a quick check that the script runs
-        compare("Sweep, ResNet-18", resnet, 2, {name: work for name, work in sweeps().items() if "lr_find" in name})
+        compare("Sweep, ResNet-18", resnet, 4, {name: work for name, work in sweeps().items() if "lr_find" in name})
     memory()
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch, working_directory(scratch):
-        main(int(sys.argv[1]) if sys.argv[1:] else 15)
+        main(int(sys.argv[1]) if sys.argv[1:] else 30)

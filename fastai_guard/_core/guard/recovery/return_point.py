@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_GIVEN_BACK', 'DYING', 'dead_share', 'is_stalled', 'ReturnPointWatcher']
 
-# %% ../../../../nbs/core/guard/recovery/return_point.ipynb #6cd72e71
+# %% ../../../../nbs/core/guard/recovery/return_point.ipynb #6b5c4fd9
 import math
 from collections.abc import Sequence
 from statistics import fmean
@@ -15,7 +15,7 @@ from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
 
 from ...checks.moments import Batch
-from ...checks.progress import FIRST_BATCHES, STAYED_UP, Progress, first_level, scores
+from ...checks.progress import FIRST_BATCHES, NEAR_CONSTANT, STAYED_UP, Progress, first_level, scores
 from ...checks.vitals import vitals
 from ...fit.events import before_callbacks
 from ...fit.supervisor import Fit
@@ -37,7 +37,7 @@ class _Position(NamedTuple):
     rates: Sequence[Any]
     logs: list[tuple[IO[str], int]]
 
-# %% ../../../../nbs/core/guard/recovery/return_point.ipynb #174c30b7
+# %% ../../../../nbs/core/guard/recovery/return_point.ipynb #9c30bc10
 MOST_GIVEN_BACK = 0.25  # of the fall from the first loss to the best
 DYING = 0.7  # of the units of a layer
 
@@ -53,6 +53,8 @@ def is_stalled(progress: Progress, is_strict: bool = False) -> bool:
         return False
     if progress.baseline is None:
         return fmean(progress.losses[-STAYED_UP:]) > first_level(progress) - 0.1 * abs(first_level(progress))
+    if fmean(progress.losses[-STAYED_UP:]) < NEAR_CONSTANT * progress.first_score:  # so no need to read the targets
+        return False
     found = scores(progress, STAYED_UP)
     return found is not None and found.model > (0.8 if is_strict else 0.95) * found.constant > 1e-4
 
