@@ -167,6 +167,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'fastai_guard/_core/base/tensors.py'),
                                                  'fastai_guard._core.base.tensors.map_tensors': ( 'core/base/tensors.html#map_tensors',
                                                                                                   'fastai_guard/_core/base/tensors.py'),
+                                                 'fastai_guard._core.base.tensors.may_train': ( 'core/base/tensors.html#may_train',
+                                                                                                'fastai_guard/_core/base/tensors.py'),
                                                  'fastai_guard._core.base.tensors.n_values': ( 'core/base/tensors.html#n_values',
                                                                                                'fastai_guard/_core/base/tensors.py'),
                                                  'fastai_guard._core.base.tensors.nonfinite': ( 'core/base/tensors.html#nonfinite',

@@ -43,7 +43,7 @@ def scale_of(scaler: torch.amp.GradScaler | NonNativeMixedPrecision) -> float:
     "The factor by which `scaler` multiplies the loss now."
     return scaler.get_scale() if isinstance(scaler, torch.amp.GradScaler) else scaler.loss_scale
 
-# %% ../../../nbs/core/guard/screening.ipynb #186a4a89
+# %% ../../../nbs/core/guard/screening.ipynb #a0170b42
 Place = tuple[dict[str, Tensor | None], str]
 
 
@@ -51,8 +51,8 @@ def _finite_buffers(learn: Learner, mark: ModelMark) -> dict[str, Place]:
     found = {
         f"{prefix}.{name}".lstrip("."): (buffer_table(module), name, t)
         for prefix, module in network.modules(learn).items()
-        for name, t in module.named_buffers(recurse=False)
-        if can_overflow(t) and mark.large.get(id(t), True)
+        for name, t in buffer_table(module).items()
+        if t is not None and can_overflow(t) and mark.large.get(id(t), True)
     }
     on_purpose = nonfinite({key: t for key, (_, _, t) in found.items()})
     return {key: (table, name) for key, (table, name, _) in found.items() if key not in on_purpose}

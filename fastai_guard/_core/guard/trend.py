@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIRST_BATCHES', 'loss_limit', 'TrendWatcher']
 
-# %% ../../../nbs/core/guard/trend.ipynb #eb2b1e36
+# %% ../../../nbs/core/guard/trend.ipynb #ccd83aa9
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from statistics import fmean, median
 import torch
 from torch import Tensor
 
-from ..base.tensors import can_overflow, stored
+from ..base.tensors import can_overflow, may_train, stored
 from ..base.upstream import norms
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.supervisor import Fit
@@ -31,14 +31,16 @@ def loss_limit(first: list[float]) -> float:
     level, spread = (first[0], 0.0) if rising else (median(first), max(first) - min(first))
     return level + 3 * max(abs(level), spread)
 
-# %% ../../../nbs/core/guard/trend.ipynb #b4e4fdd4
+# %% ../../../nbs/core/guard/trend.ipynb #64f5d9cc
 def _largest_norm(tensors: list[Tensor]) -> float:
     sizes = torch.stack([size.float().to(tensors[0].device) for size in norms(tensors)]) if tensors else torch.zeros(1)
     return sizes.nan_to_num(0.0, math.inf).max().item()
 
 
 def _weight_size(params: Iterable[Tensor]) -> float:
-    return _largest_norm([stored(p) for p in params if can_overflow(p) and not p.is_sparse])
+    return _largest_norm(
+        [stored(p) for p in params if p.is_leaf and may_train(p) and can_overflow(p) and not p.is_sparse]
+    )
 
 # %% ../../../nbs/core/guard/trend.ipynb #ac357f3e
 class TrendWatcher(Watcher):

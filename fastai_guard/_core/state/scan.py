@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scope', 'Scan', 'rescan', 'scan', 'portable']
 
-# %% ../../../nbs/core/state/scan.ipynb #62b7c38c
+# %% ../../../nbs/core/state/scan.ipynb #0afefdf5
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,7 +44,7 @@ class Scope:
         given = [record.thing for record in self.given]
         return [id(thing) for things in (self.roots, self.data, self.skip, given) for thing in (*things, None)]
 
-# %% ../../../nbs/core/state/scan.ipynb #b8f78100
+# %% ../../../nbs/core/state/scan.ipynb #5f19535c
 class Scan(NamedTuple):
     "The records of all that a scope covers, and the tensors whose values are state, by their ids."
 
