@@ -12,12 +12,14 @@ from pathlib import Path
 
 import sklearn.datasets  # noqa: F401
 import torchvision  # noqa: F401
+from fastai.torch_core import set_seed
 from nbdev.test import test_nb
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
 def run(notebook: Path, save: bool) -> None:
+    set_seed(0)  # so that a run can be repeated, and saved outputs change only with the code
     passed, _ = test_nb(notebook, skip_flags=["notest"], force_flags=[], basepath=ROOT, save=save)
     sys.exit(not passed)
 

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['all_frozen', 'nothing_frozen', 'frozen_with_grad', 'note_frozen', 'frozen_has_grad']
 
-# %% ../../../nbs/core/checks/freezing.ipynb #3d790ae8
+# %% ../../../nbs/core/checks/freezing.ipynb #78aea8a6
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from ..base.upstream import unwrap
 from .moments import DetachedLoss, FirstLoss, Frozen, WithoutBatch
 from .registry import check
 from ..state import network, optimizers
-from ..state.optimizers import groups, held, notes
+from ..state.optimizers import AnyOptimizer, groups, held, notes
 
 # %% ../../../nbs/core/checks/freezing.ipynb #f439a545
 def _short(n: int) -> str:
@@ -75,22 +74,22 @@ def nothing_frozen(at: Frozen) -> Iterator[Fault]:
             fix = f"learn.splitter = lambda m: [{group} for last in (False, True)]; learn.create_opt(); learn.freeze()"
         yield Finding("nothing-frozen", "warning", message, {"groups": 1}, fix)
 
-# %% ../../../nbs/core/checks/freezing.ipynb #de5c4c77
-def frozen_with_grad(opt: Any) -> list[Tensor]:
+# %% ../../../nbs/core/checks/freezing.ipynb #f08d87bb
+def frozen_with_grad(opt: AnyOptimizer) -> list[Tensor]:
     "The frozen parameters that the optimizer would step, other than those that a callback froze."
     by_callback = set(notes(opt).get("frozen_in_fit", ()))
     return [p for p in held(opt) if not p.requires_grad and p.grad is not None and p not in by_callback]
 
 
-def note_frozen(opt: Any, before_fit: list[Tensor]) -> None:
+def note_frozen(opt: AnyOptimizer, before_fit: list[Tensor]) -> None:
     "Note what a fit has frozen. `before_fit` is what `frozen_with_grad` gave at its start."
     notes(opt).pop("frozen_in_fit", None)
     by_user = set(before_fit)
     if by_callback := [p for p in frozen_with_grad(opt) if p not in by_user]:
         notes(opt)["frozen_in_fit"] = by_callback
 
-# %% ../../../nbs/core/checks/freezing.ipynb #d715fd0d
-def _would_move(opt: Any, p: Tensor) -> bool:
+# %% ../../../nbs/core/checks/freezing.ipynb #4680607f
+def _would_move(opt: AnyOptimizer, p: Tensor) -> bool:
     decays = any(hypers.get("wd") for hypers in opt.hypers) and opt.state.get(p, {}).get("do_wd", True)
     return bool(decays or optimizers.history(opt, p) or (p.grad is not None and p.grad.to_dense().any()))
 

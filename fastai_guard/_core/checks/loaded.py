@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['optimizer_state', 'note_weights', 'stale_slow_weights']
 
-# %% ../../../nbs/core/checks/loaded.ipynb #e30b02c5
+# %% ../../../nbs/core/checks/loaded.ipynb #0455bc56
 from collections.abc import Iterator
 from functools import partial
 from numbers import Number
@@ -20,7 +20,7 @@ from ..base.tensors import has_values, stored
 from .moments import Loaded, Setup
 from .registry import check
 from ..state import network, optimizers
-from ..state.optimizers import Entry, groups, held, hyper_tables, notes, slow_weights
+from ..state.optimizers import AnyOptimizer, Entry, groups, held, hyper_tables, notes, slow_weights
 
 # %% ../../../nbs/core/checks/loaded.ipynb #374e89b9
 def _misfit(entry: Entry, strict: bool) -> str:
@@ -53,14 +53,14 @@ def _conversions(entry: Entry, strict: bool) -> dict[str, Tensor]:
             converted[key] = torch.tensor(value, dtype=pattern.dtype, device=pattern.device)
     return converted
 
-# %% ../../../nbs/core/checks/loaded.ipynb #379625dd
-def _missing_hypers(opt: Any) -> dict[str, Any]:
+# %% ../../../nbs/core/checks/loaded.ipynb #c5c19dcf
+def _missing_hypers(opt: AnyOptimizer) -> dict[str, Any]:
     defaults = optimizers.default_hypers(opt)
     missing = {key: value for key, value in defaults.items() if any(key not in table for table in hyper_tables(opt))}
     return missing if missing.keys() - {"differentiable"} else {}  # PyTorch's load adds that default to every kind
 
 
-def _is_foreign(opt: Any) -> bool:
+def _is_foreign(opt: AnyOptimizer) -> bool:
     lacks_numbers = any(not isinstance(value, bool | None) for value in _missing_hypers(opt).values())
     built_with = notes(opt).get("hypers", {"sqr_mom": None})
     return lacks_numbers or ("sqr_mom" not in built_with and any("sqr_mom" in table for table in hyper_tables(opt)))
@@ -71,7 +71,7 @@ def _mismatch(message: str, evidence: dict[str, Any]) -> Finding:
     return Finding("optimizer-state-mismatch", "warning", message, evidence, fix)
 
 
-def _start_afresh(opt: Any, why: str) -> Repair:
+def _start_afresh(opt: AnyOptimizer, why: str) -> Repair:
     def apply() -> None:
         if _is_foreign(opt):
             defaults = optimizers.default_hypers(opt)
@@ -89,7 +89,7 @@ def _start_afresh(opt: Any, why: str) -> Repair:
         _mismatch(why, {"kept": [], "reset": "all"}), apply, "kept the weights, and reset all of the optimizer's state"
     )
 
-# %% ../../../nbs/core/checks/loaded.ipynb #b8f296a8
+# %% ../../../nbs/core/checks/loaded.ipynb #2c83c539
 class _Flaws(NamedTuple):
     "What is wrong with the state of an optimizer of the right kind."
 
@@ -99,7 +99,7 @@ class _Flaws(NamedTuple):
     missing: dict[str, Any]  # Settings, with their defaults
 
 
-def _flaws_of(opt: Any) -> _Flaws:
+def _flaws_of(opt: AnyOptimizer) -> _Flaws:
     entries, strict = list(optimizers.entries(opt)), isinstance(optimizers.core(opt), torch.optim.Optimizer)
     misfits = {e.param: why for e in entries if (why := _misfit(e, strict))}
     kept = [e for e in entries if e.param not in misfits]
@@ -151,18 +151,18 @@ def optimizer_state(at: Setup | Loaded) -> Iterator[Fault]:
     elif (flaws := _flaws_of(opt)).misfits or flaws.converted or flaws.missing:
         yield _repair_of(learn, flaws)
 
-# %% ../../../nbs/core/checks/loaded.ipynb #0037041f
+# %% ../../../nbs/core/checks/loaded.ipynb #63c482a4
 def _fingerprint(tensors: list[Tensor]) -> list[int]:
     whole = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     usable = [stored(t) for t in tensors if has_values(t) and not t.is_complex()]
     return [int(t.view(whole[t.element_size()]).sum()) for t in usable]
 
 
-def _slow_fingerprint(opt: Any) -> list[int]:
+def _slow_fingerprint(opt: AnyOptimizer) -> list[int]:
     return [opt.count, *_fingerprint([t for group in slow_weights(opt) for t in group])]
 
 
-def note_weights(opt: Any) -> None:
+def note_weights(opt: AnyOptimizer) -> None:
     "Remember which weights the slow weights belong to, unless that is already known."
     if slow_weights(opt) and notes(opt).get("slow") != (slow := _slow_fingerprint(opt)):
         notes(opt).update({"slow": slow, "fast": _fingerprint(held(opt))})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Capture', 'restore']
 
-# %% ../../../nbs/core/state/capture.ipynb #fba15501
+# %% ../../../nbs/core/state/capture.ipynb #16fdde78
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +18,12 @@ from . import network
 from .copies import CopyPlan, SavedTensor, may_be_freed, put_back
 from .generators import global_generators
 from .memory import room_for
-from .optimizers import core, held
+from .optimizers import AnyOptimizer, core, held
 from .records import ObjectRecord, Record
 from .scan import Scan, Scope, portable, rescan, scan
 
-# %% ../../../nbs/core/state/capture.ipynb #32e4e310
-def _stepped(opt: Any) -> set[int]:
+# %% ../../../nbs/core/state/capture.ipynb #eb1fe604
+def _stepped(opt: AnyOptimizer) -> set[int]:
     "The ids of the tensors that each step changes."
     params = [p for p in held(opt) if p.requires_grad]
     states = getattr(core(opt), "state", {})

@@ -52,13 +52,13 @@ class GoBack(Exception):
         super().__init__(code, fact)
         self.code, self.fact = code, fact
 
-# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #76fd2868
+# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #cf4d6f81
 def _has_relapsed(progress: Progress) -> bool:
     if len(progress.losses) < 2 * STAYED_UP:
         return False
     means = np.convolve(progress.losses, np.ones(STAYED_UP) / STAYED_UP, "valid")
     best, start = means.min(), first_level(progress)
-    noise = np.median(np.abs(np.diff(progress.losses[-2 * STAYED_UP :])))  # from one batch to the next
+    noise = np.median(np.abs(np.diff(progress.losses[means.argmin() :][:STAYED_UP])))  # where it was best
     return bool(means[-1] > best + max((start - best) / 2, abs(best) / 2, 2 * noise))
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #d0b40c0a

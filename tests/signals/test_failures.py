@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from apps import state
+from checkpoint.test_checkpoints import at, files, saving
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
@@ -24,7 +25,6 @@ from fit.test_properties import EVENTS
 from kit import CpuMixedPrecision, codes, differing, fails_with, make, net, once, raise_once, regression, weights
 from torch import nn
 
-from checkpoint.test_checkpoints import at, files, saving
 from fastai_guard import CheckpointCB, GuardError
 
 
