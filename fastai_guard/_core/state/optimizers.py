@@ -7,10 +7,10 @@ __all__ = ['AnyOptimizer', 'core', 'groups', 'held', 'hyper_tables', 'copy_hyper
            'slow_weights', 'Notes', 'notes', 'Entry', 'entries', 'reset', 'set_groups', 'set_flags', 'Move',
            'note_host_state', 'misplaced_state', 'stray_gradients']
 
-# %% ../../../nbs/core/state/optimizers.ipynb #3ba8ef4d
+# %% ../../../nbs/core/state/optimizers.ipynb #a333ed36
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import cache, partial
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import torch
 from fastai.learner import Learner
@@ -25,8 +25,8 @@ from ..base.tensors import has_values
 from ..base.upstream import OPTIMIZER_FLAGS
 from .generators import no_draws
 
-# %% ../../../nbs/core/state/optimizers.ipynb #ddfa0ea0
-AnyOptimizer = Optimizer | OptimWrapper | Lookahead  # what `learn.opt` holds
+# %% ../../../nbs/core/state/optimizers.ipynb #3ed758fa
+AnyOptimizer: TypeAlias = Optimizer | OptimWrapper | Lookahead  # what `learn.opt` holds
 
 
 def core(opt: AnyOptimizer) -> Any:
