@@ -65,7 +65,7 @@ class CallLog(TorchFunctionMode):
             self.calls.append(TorchCall(func, args, kwargs or {}, result, number))
         return result
 
-# %% ../../../nbs/core/checks/loss_calls.ipynb #fae4ebe7
+# %% ../../../nbs/core/checks/loss_calls.ipynb #f6469cb0
 class Listener:
     "A `CallLog` without a `with` block."
 
@@ -73,6 +73,7 @@ class Listener:
 
     def start(self) -> None:
         "Begin a new log."
+        self.stop()
         self.log = CallLog()
         self.log.__enter__()
 

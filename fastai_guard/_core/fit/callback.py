@@ -60,7 +60,7 @@ def reporter_of(learn: Learner) -> Reporter:
     fit = running.get(id(learn))
     return fit.reporter if fit else Reporter(guards_of(learn))
 
-# %% ../../../nbs/core/fit/callback.ipynb #f9762b1a
+# %% ../../../nbs/core/fit/callback.ipynb #24c6cbd2
 def is_own(cb: object) -> bool:
     "Whether `cb` is one of the package's callbacks, or its class."
     return issubclass(cb if isinstance(cb, type) else type(cb), OwnCallback)
@@ -69,6 +69,7 @@ def is_own(cb: object) -> bool:
 @contextmanager
 def own_cbs_added(learn: Learner, cbs: Any) -> Iterator[L]:
     "A block in which the package's callbacks among `cbs` are on `learn`. It gives the others."
-    own = [cb() if isinstance(cb, type) else cb for cb in L(cbs) if is_own(cb) and cb not in learn.cbs]
+    cbs = L(cbs)
+    own = [cb() if isinstance(cb, type) else cb for cb in cbs if is_own(cb) and cb not in learn.cbs]
     with learn.added_cbs(own):
-        yield L(cb for cb in L(cbs) if not is_own(cb))
+        yield L(cb for cb in cbs if not is_own(cb))

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Substitute', 'instead_of_fit']
 
-# %% ../../../nbs/core/guard/fitting.ipynb #c8d25c9d
+# %% ../../../nbs/core/guard/fitting.ipynb #a3fe4c8c
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -29,15 +29,29 @@ from .crashes import explain
 from ..state.callbacks import own_cbs
 from ..state.optimizers import copy_hypers
 
-# %% ../../../nbs/core/guard/fitting.ipynb #ba9e22e9
-def _bound(stock: Callable[..., Any], learn: Learner, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    "The arguments by name, if one of the package's callbacks is involved."
+# %% ../../../nbs/core/guard/fitting.ipynb #3740988d
+_POSITIONAL = {  # fastai's names, for a patch that takes `*args`
+    "fit": "n_epoch lr wd cbs reset_opt start_epoch",
+    "fit_one_cycle": "n_epoch lr_max div div_final pct_start wd moms cbs reset_opt start_epoch",
+    "fit_flat_cos": "n_epoch lr div_final pct_start wd cbs reset_opt start_epoch",
+    "fit_sgdr": "n_cycles cycle_len lr_max cycle_mult cbs reset_opt wd start_epoch",
+    "fine_tune": "epochs base_lr freeze_epochs lr_mult pct_start div",
+}
+
+
+def _bound(name: str, stock: Callable[..., Any], learn: Learner, args: tuple, kwargs: dict) -> dict[str, Any] | None:
+    "The arguments by name, if one of the package's callbacks is involved. An iterator in `kwargs` becomes a list."
+    if isinstance(kwargs.get("cbs"), Iterable):
+        kwargs["cbs"] = L(kwargs["cbs"])
     given = [
         cb for value in (*args, kwargs.get("cbs")) for cb in (value if isinstance(value, list | tuple | L) else [value])
     ]
     if own_cbs(learn) or any(map(is_own, given)):
         with suppress(TypeError):  # fastai will say what is wrong
-            return dict(list(inspect.signature(stock).bind(learn, *args, **kwargs).arguments.items())[1:])
+            _, *parameters = inspect.signature(stock).bind(learn, *args, **kwargs).signature.parameters.values()
+            has_names = all(p.kind is not p.VAR_POSITIONAL for p in parameters)
+            names = [p.name for p in parameters] if has_names else _POSITIONAL[name].split()
+            return dict(zip(names, args, strict=False), **kwargs)
     return None
 
 # %% ../../../nbs/core/guard/fitting.ipynb #4a699755
@@ -52,19 +66,19 @@ def _calling(learn: Learner, call: Call) -> Iterator[None]:
             explain(Crash(learn, error, "arguments", call))
         raise
 
-# %% ../../../nbs/core/guard/fitting.ipynb #86437430
-def _fit_method(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = _bound(stock, learn, args, kwargs)
+# %% ../../../nbs/core/guard/fitting.ipynb #af35be63
+def _fit_method(name: str, stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = _bound(name, stock, learn, args, kwargs)
     if arguments is None or (id(learn) in calls and id(learn) not in running):
         return stock(learn, *args, **kwargs)
     with own_cbs_added(learn, arguments.pop("cbs", None)) as others:
-        with _calling(learn, Call(stock.__name__, dict(arguments), copy_hypers(learn.opt))):
+        with _calling(learn, Call(name, dict(arguments), copy_hypers(learn.opt))):
             range(arguments.get("epochs", 0))  # fine_tune would first train its frozen epoch, at a swapped rate
             return stock(learn, **arguments, cbs=others)
 
 
 for _name in ("fit_one_cycle", "fit_flat_cos", "fit_sgdr", "fine_tune"):
-    around(_name)(_fit_method)
+    around(_name)(partial(_fit_method, _name))
 
 # %% ../../../nbs/core/guard/fitting.ipynb #8f84d6ee
 def _supervise(stock: Callable[..., Any], learn: Learner, cbs: L, arguments: dict[str, Any]) -> None:
@@ -100,11 +114,11 @@ def _substitute_for(cbs: L) -> Substitute | None:
     classes = [cb if isinstance(cb, type) else type(cb) for cb in cbs]
     return first(run for kind, run in _substitutes.items() if any(issubclass(cls, kind) for cls in classes))
 
-# %% ../../../nbs/core/guard/fitting.ipynb #e91d5495
+# %% ../../../nbs/core/guard/fitting.ipynb #be8a3736
 @around("fit")
 def _fit(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     frozen, outer = freezing.frozen_with_grad(learn.opt), running.get(id(learn))
-    arguments = None if outer and outer.blocks_writes() else _bound(stock, learn, args, kwargs)
+    arguments = None if outer and outer.blocks_writes() else _bound("fit", stock, learn, args, kwargs)
     try:
         if arguments is None:
             return stock(learn, *args, **kwargs)

@@ -42,12 +42,15 @@ class _PredictionCheck(Callback):
         if not is_finite(self.learn.pred):
             self.guard_findings += findings_at(BadOutput(self.learn, self.guard_activation), self.guard_reporter)
 
-# %% ../../../nbs/core/guard/get_preds.ipynb #3bec2db3
+# %% ../../../nbs/core/guard/get_preds.ipynb #29726001
 @around("get_preds")
 def _get_preds(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     if not guards_of(learn) or id(learn) in running:
         return stock(learn, *args, **kwargs)
-    options = dict(zip(list(inspect.signature(stock).parameters)[1:], args, strict=False), **kwargs)
+    names = [p.name for p in inspect.signature(stock).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+    if len(args) > len(names):  # a patch that takes `*args`
+        names = "ds_idx dl with_input with_decoded with_loss act inner reorder cbs".split()
+    options = dict(zip(names, args, strict=False), **kwargs)
     reporter = reporter_of(learn)
     watch = _PredictionCheck(reporter, options.get("act") or getcallable(learn.loss_func, "activation"))
     if not options.get("inner"):

@@ -55,7 +55,7 @@ def _bad_labels(learn: Learner, calls: Sequence[ScreenedCall], is_wanted: bool) 
                 call.run_on_cpu()
     return None
 
-# %% ../../../nbs/core/guard/labels.ipynb #e8c461c4
+# %% ../../../nbs/core/guard/labels.ipynb #0debba02
 class LabelWatcher(Watcher):
     "Keeps bad values from the loss, and knows whether the present batch had any."
 
@@ -84,7 +84,8 @@ class LabelWatcher(Watcher):
         elif self._needs_shield():
             self.shield = KernelShield(may_wait=self.learn.training and self.fit.step.total <= 2).__enter__()
 
-    @before_callbacks("after_loss", "after_cancel_batch")
+    # The later events are for a subclass of `Learner` that catches an exception of the loss.
+    @before_callbacks("after_loss", "after_cancel_batch", "before_batch", "after_train", "after_validate")
     def after_loss(self) -> None:
         if shield := self.shield:
             self.calls = shield.calls

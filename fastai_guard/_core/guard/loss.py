@@ -24,7 +24,7 @@ from ..fit.supervisor import Fit
 from ..fit.watcher import Watcher
 from ..items.positions import length
 
-# %% ../../../nbs/core/guard/loss.ipynb #b3176516
+# %% ../../../nbs/core/guard/loss.ipynb #cc25d359
 CODES_OF_THE_LOSS = ("output-mismatch", "loss-broadcast", "target-mismatch", "not-learning", "blow-up")
 
 
@@ -51,7 +51,7 @@ class LossWatcher(Watcher):
         if not self.is_done and self.learn.training and self.learn.yb:
             self.listener.start()
 
-    @before_callbacks("after_loss", "after_cancel_batch", "after_train", "after_epoch", "after_fit")
+    @before_callbacks("after_loss", "after_cancel_batch", "before_batch", "after_train", "after_epoch", "after_fit")
     def stop_listening(self) -> None:
         self.calls = self.listener.stop()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTE', 'exporting', 'draft_of', 'intercepted', 'explain_failure']
 
-# %% ../../../nbs/core/guard/saving.ipynb #89ae345d
+# %% ../../../nbs/core/guard/saving.ipynb #bf80140d
 import inspect
 import json
 import os
@@ -32,12 +32,12 @@ from ..fit.call import registered
 from ..fit.callback import reporter_of
 from ..fit.files import note_saved
 from ..fit.supervisor import running
-from ..fit.wrapping import around
+from ..fit.wrapping import around, own_classes_unwrapped
 from ..items.preparation import preparation
 from ..state.callbacks import own_cbs
 from ..state.snapshot import left_out_of_pickles
 
-# %% ../../../nbs/core/guard/saving.ipynb #f43547bc
+# %% ../../../nbs/core/guard/saving.ipynb #64df714d
 def _can_replace(file: Path) -> bool:
     is_ordinary = not file.exists() or (file.is_file() and os.access(file, os.W_OK))
     return is_ordinary and os.access(file.parent, os.W_OK) and not rank_distrib()
@@ -55,8 +55,8 @@ def draft_of(file: Path) -> Iterator[Path]:
         if draft.exists() and target.exists():
             with suppress(OSError):  # some mounted drives have no permissions
                 shutil.copymode(target, draft)
-        for written in Path(folder).iterdir():  # another library's method may write more than one file
-            written.replace(target if written == draft else file.parent / written.name)
+        if draft.exists():
+            draft.replace(target)
 
 # %% ../../../nbs/core/guard/saving.ipynb #a220ee4d
 NOTE = "fastai_guard"
@@ -79,22 +79,27 @@ def _with_note(learn: Learner, state_dict: Callable[..., Any], *args: Any, **kwa
     state_metadata(state)[NOTE] = json.dumps(preparation(learn))
     return state
 
-# %% ../../../nbs/core/guard/saving.ipynb #5cac858f
-def _save_safely(stock: Callable[..., Any], learn: Learner, file: Any, **kwargs: Any) -> Any:
+# %% ../../../nbs/core/guard/saving.ipynb #02dccf00
+def _writes_the_file(method: Callable[..., Any]) -> bool:
+    "Whether `method` is fastai's own. Any other may make something else of a draft's name."
+    return getattr(method, "__globals__", {}).get("__name__") == Learner.__module__
+
+
+def _save_safely(stock: Callable[..., Any], learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
     with intercepted(get_model(learn.model), "state_dict", partial(_with_note, learn)):
-        if not isinstance(file, str | Path):
-            return stock(learn, file, **kwargs)
+        if not (isinstance(file, str | Path) and _writes_the_file(stock)):
+            return stock(learn, file, *args, **kwargs)
         with draft_of(path := join_path_file(file, learn.path / learn.model_dir, ext=".pth")) as draft:
-            stock(learn, str(draft).removesuffix(".pth"), **kwargs)
+            stock(learn, str(draft).removesuffix(".pth"), *args, **kwargs)
         return path
 
 
 @around("save")
-def _save(stock: Callable[..., Any], learn: Learner, file: Any, **kwargs: Any) -> Any:
+def _save(stock: Callable[..., Any], learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
     if (fit := running.get(id(learn))) and fit.blocks_writes():
         fit.unwritten.add(str(file))
         return learn.path / learn.model_dir / f"{file}.pth"
-    path = _save_safely(stock, learn, file, **kwargs) if own_cbs(learn) else stock(learn, file, **kwargs)
+    path = (partial(_save_safely, stock) if own_cbs(learn) else stock)(learn, file, *args, **kwargs)
     note_saved(learn, path)
     return path
 
@@ -115,7 +120,7 @@ def _without_own_cbs(learn: Learner) -> Iterator[None]:
     finally:
         vars(learn).update(kept)
 
-# %% ../../../nbs/core/guard/saving.ipynb #95d39195
+# %% ../../../nbs/core/guard/saving.ipynb #e56356cf
 def explain_failure(at: Moment, error: Exception, reporter: Reporter) -> None:
     "On a guarded learner, raise what the checks find in the place of `error`."
     findings = findings_at(at, reporter) if reporter.guards else []
@@ -129,7 +134,7 @@ def _export_safely(stock: Callable[..., Any], learn: Learner, *args: Any, **kwar
     call.apply_defaults()
     options = call.arguments
     with _without_own_cbs(learn), ExitStack() as stack:
-        if isinstance(options.get("fname"), str | Path):
+        if isinstance(options.get("fname"), str | Path) and _writes_the_file(stock):
             options["fname"] = stack.enter_context(draft_of(learn.path / options["fname"]))
         try:
             return stock(*call.args, **call.kwargs)
@@ -139,11 +144,12 @@ def _export_safely(stock: Callable[..., Any], learn: Learner, *args: Any, **kwar
             raise
 
 
-@around("export", again=True)
+@around("export", again=True, once=False)
 def _export(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     if (fit := running.get(id(learn))) and fit.blocks_writes():
         return None
-    with left_out_of_pickles(), ExitStack() as stack:
+    with left_out_of_pickles(), own_classes_unwrapped(type(learn)), ExitStack() as stack:
         for name in [name for name in vars(learn) if name.startswith("_guard")]:  # notes about this learner's files
             stack.callback(setattr, learn, name, vars(learn).pop(name))
-        return _export_safely(stock, learn, *args, **kwargs) if own_cbs(learn) else stock(learn, *args, **kwargs)
+        is_guarded = own_cbs(learn) or id(learn) in exporting  # the second, under a subclass's `export`
+        return (partial(_export_safely, stock) if is_guarded else stock)(learn, *args, **kwargs)

@@ -24,7 +24,7 @@ def _account(repairs: Iterable[Finding]) -> list[str]:
     latest = {"rate" if "scale" in f.evidence else (f.code, f.evidence.get("split")): f for f in repairs}
     return [f"{finding}" for finding in latest.values()]
 
-# %% ../../../nbs/core/guard/summary.ipynb #6eea4335
+# %% ../../../nbs/core/guard/summary.ipynb #afe14e98
 class SummaryWatcher(Watcher):
     "Names the codes of a fit's findings, and counts its skipped batches."
 
@@ -50,4 +50,7 @@ class SummaryWatcher(Watcher):
     def log(self, logger: Callable[[str], object]) -> None:
         if self.reporter.first and not rank_distrib():
             for line in [*(_account(self.reporter.repairs) if self.left_out else ()), self.last_line()]:
-                logger(line)
+                try:
+                    logger(line)
+                except Exception:  # the user's logger may take only the rows that fastai gives it
+                    print(line)

@@ -99,7 +99,7 @@ def safe_lr_find(
         result.plot()
     return result
 
-# %% ../../../nbs/core/sweep/lr_find.ipynb #020b54c9
+# %% ../../../nbs/core/sweep/lr_find.ipynb #4b2973e0
 def _leave_as_fastai_does(learn: Learner, curve: Curve, hypers: dict[str, list[float]]) -> None:
     vars(learn.recorder).update(lrs=curve.lrs, losses=curve.smooth, iters=[], values=[], hps=hypers)
     if learn.opt is None:
@@ -111,7 +111,9 @@ def _lr_find(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs:
     if not own_cbs(learn):
         vars(vars(learn).get("recorder", learn)).pop(_SWEEP, None)
         return stock(learn, *args, **kwargs)
-    bound = inspect.signature(stock).bind(learn, *args, **kwargs)
+    signature = inspect.signature(stock)  # a patch may take `*args`, where `safe_lr_find` has fastai's names
+    signature = signature if "start_lr" in signature.parameters else inspect.signature(Learner.safe_lr_find)
+    bound = signature.bind(learn, *args, **kwargs)
     bound.apply_defaults()
     given = SimpleNamespace(**bound.arguments)
     finder = Finder(given.start_lr, given.end_lr, given.num_it, given.stop_div)

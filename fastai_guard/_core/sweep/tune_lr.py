@@ -6,7 +6,7 @@
 __all__ = ['LOWEST_RATE', 'HIGHEST_RATE', 'FAST_STEPS', 'SWEEP_STEPS', 'SLOW_RANGE', 'FEWEST_TRIAL_STEPS', 'FEWEST_TRIALS',
            'USUAL_TRIALS', 'FEWEST_STEPS', 'Tuning']
 
-# %% ../../../nbs/core/sweep/tune_lr.ipynb #d06274fd
+# %% ../../../nbs/core/sweep/tune_lr.ipynb #190e5f31
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +19,7 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastai.torch_core import defaults, rank_distrib
 from fastcore.basics import noop, patch
+from fastcore.foundation import L
 from fastprogress.fastprogress import progress_bar
 
 from ..base.findings import Finding
@@ -124,7 +125,7 @@ def _plot(tuning: Tuning) -> None:
     ax.set(xscale="log", xlabel="Learning Rate", ylabel="Loss", ylim=(lowest - height / 10, top))
     ax.legend()
 
-# %% ../../../nbs/core/sweep/tune_lr.ipynb #d0256ee7
+# %% ../../../nbs/core/sweep/tune_lr.ipynb #11e658ad
 FEWEST_STEPS = 20
 
 
@@ -137,6 +138,7 @@ def tune_lr(
     cbs: Any = None,  # Callbacks for this search alone
 ) -> float:  # The rate to give to `fit_one_cycle`
     "Find a learning rate by trying several, and leave the learner exactly as it was."
+    cbs = L(cbs)
     require_count("budget", budget, FEWEST_STEPS * batches_per_step(self, cbs))
     require_flag("show_plot", show_plot)
     with _progress(self, budget) as show_progress:
