@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from .upstream import flattened, norms, plain_tensor_calls, sparse_values
+from .upstream import flattened, norms, sparse_values
 
 # %% ../../../nbs/core/base/tensors.ipynb #833bdb1b
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -105,7 +105,7 @@ def checksum(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     sums = [_device_sum(group).to(device) for group in by_device.values()]
     return sum(sums[1:], sums[0]) if sums else torch.zeros((), device=device)
 
-# %% ../../../nbs/core/base/tensors.ipynb #5f8e022d
+# %% ../../../nbs/core/base/tensors.ipynb #d6af660c
 def can_overflow(tensor: Tensor) -> bool:
     "Whether `tensor` is of a kind that holds NaNs and that PyTorch can do arithmetic on."
     return has_values(tensor) and (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
@@ -118,9 +118,7 @@ def is_finite(value: Any) -> bool:
 
 def nonfinite(named: Mapping[Any, Tensor]) -> list[Any]:
     "The names of the tensors that hold a NaN or an inf. Reads the device once if there are none."
-    with torch.no_grad(), plain_tensor_calls():
-        floats = filter(can_overflow, named.values())
-        views = [t if t.layout == torch.strided and t.is_contiguous() else _floats(stored(t)) for t in floats]
-        if not views or checksum(views, views[0].device).isfinite():
-            return []
+    views = [_floats(stored(t)) for t in named.values() if can_overflow(t)]
+    if not views or checksum(views, views[0].device).isfinite():
+        return []
     return [name for name, t in named.items() if not is_finite(t)]

@@ -7,7 +7,8 @@ __all__ = ['Shapes', 'USUAL_IMAGE_SIDE', 'MOST_NOTES', 'ITEMS_FOR_COMPARISON', '
            'shapes_of', 'odd_sizes', 'failures', 'fail_as_batches', 'problems_among', 'bad_items', 'bad_item',
            'failed_loaders', 'blames_everything', 'problems_near', 'item_stopped_loader']
 
-# %% ../../../nbs/core/checks/bad_items.ipynb #16c6e708
+# %% ../../../nbs/core/checks/bad_items.ipynb #d691fc09
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
@@ -148,17 +149,31 @@ def problems_among(loader: Loader, positions: Sequence[int]) -> list[Problem]:
     found = [*failures(note_shapes, positions), *odd_sizes(loader, by_shapes)]
     return found or fail_as_batches(loader, list(chain(*by_shapes.values())))
 
-# %% ../../../nbs/core/checks/bad_items.ipynb #a738507f
-def _with_file(loader: Loader, problem: Problem) -> str:
-    dataset = dataset_of(loader)
-    steps = dataset.tls[0].tfms.fs if isinstance(dataset, Datasets) else []
-    if steps and isinstance(steps[0], ColReader) and isinstance(dataset.items, pd.DataFrame):
-        file = path_in(steps[0](dataset.items.iloc[problem.position]))
-        if file and file not in problem.text:
-            return f"{problem.text} (file {file})"
-    return problem.text
+# %% ../../../nbs/core/checks/bad_items.ipynb #4f841a79
+def _failing_file(dataset: Datasets, position: int) -> str | None:
+    "The file that was being read when the item failed. It may be a mask, or the second of a pair."
+    for items in dataset.tls:
+        value, file = getattr(items.items, "iloc", items.items)[position], None
+        try:
+            for step in items.tfms.fs:
+                file = path_in(value) if isinstance(value, str | os.PathLike) else None
+                value = step(value, split_idx=items.tfms.split_idx)
+        except Exception:  # this is the answer
+            return file
+    return None
 
-# %% ../../../nbs/core/checks/bad_items.ipynb #d6f35cad
+
+def _with_file(loader: Loader, problem: Problem, name: object) -> str:
+    dataset, file = dataset_of(loader), None
+    if isinstance(dataset, Datasets):
+        steps = dataset.tls[0].tfms.fs
+        if problem.kind == "unreadable":
+            file = _failing_file(dataset, problem.position)
+        elif steps and isinstance(steps[0], ColReader) and isinstance(dataset.items, pd.DataFrame):
+            file = path_in(steps[0](dataset.items.iloc[problem.position]))
+    return f"{problem.text} (file {file})" if file and file != name and file not in problem.text else problem.text
+
+# %% ../../../nbs/core/checks/bad_items.ipynb #a5e2cc2e
 MOST_NOTES = 3
 _FACTS = {
     "unreadable": "The loader cannot read {}.",
@@ -171,7 +186,8 @@ _TO_DROP = "code == 'bad-item' and not problem.str.startswith('shape')"  # an it
 
 def _finding(loader: Loader, split: str, problems: Sequence[Problem], loaders: Sequence[Loader]) -> Finding:
     items, first = named(loader, [problem.position for problem in problems], split), problems[0]
-    texts = [_with_file(loader, problem) for problem in problems]
+    with reading(loader):
+        texts = [_with_file(loader, problem, name) for problem, name in zip(problems, items.names, strict=True)]
     notes = [f"{name}: {text}" for name, text in zip(items.names[:MOST_NOTES], texts, strict=False)]
     message = "\n".join([_FACTS[first.kind].format(items), *(texts if len(texts) == 1 else notes)])
     fix = first.fix or f"{drop_advice(items, loaders or [loader], _TO_DROP)}  # {_OTHER_WAY[first.kind]}"

@@ -82,22 +82,23 @@ def first_nonfinite(values: Any) -> Tensor | None:
     found = (t.as_subclass(Tensor).detach().to_dense().cpu() for t in tensors_in(values) if not is_finite(t))
     return next(found, None)
 
-# %% ../../../nbs/core/checks/bad_values.ipynb #a1fab761
+# %% ../../../nbs/core/checks/bad_values.ipynb #f1a9e38f
 _QUERY = "code == 'nonfinite-input'"
 
 
-def _drop_rows_line(bad: BadValues) -> str:
+def _drop_rows_line(bad: BadValues, df: str = "df") -> str:
     columns = list(bad.places)
     if bad.value == "NaN":
-        return f"df = df.dropna(subset={columns})"
+        return f"{df} = {df}.dropna(subset={columns})"
     if bad.value == "inf":
-        return f"df = df[~np.isinf(df[{columns}]).any(axis=1)]"
-    return f"df = df[np.isfinite(df[{columns}]).all(axis=1)]"
+        return f"{df} = {df}[~np.isinf({df}[{columns}]).any(axis=1)]"
+    return f"{df} = {df}[np.isfinite({df}[{columns}]).all(axis=1)]"
 
 
 def _table_fix(bad: BadValues, items: Items | None, train: Table) -> str:
     rows = f"index {listed(map(repr, items.names))} and every other such row" if items else "every such row"
-    drop = f"{rows}, and build the loaders again: {_drop_rows_line(bad)}"
+    line = _drop_rows_line(bad, "test_df" if items and items.split == "test" else "df")
+    drop = f"{rows}, and build the loaders again: {line}"
     if bad.role == "input" and bad.value == "NaN" and train.items[list(bad.places)].isna().any().all():
         has_categorify = any(type(proc).__name__ == "Categorify" for proc in train.procs.fs)  # for the new _na column
         return f"Add {'' if has_categorify else 'Categorify and '}FillMissing to procs, or drop {drop}"

@@ -6,7 +6,7 @@
 __all__ = ['FEW_LABELS', 'AllItems', 'traceback_line', 'items_that_stop_a_loader', 'no_items', 'values_not_finite',
            'labels_without_class', 'leak_by_content', 'copy_of_target', 'shift_in_scans', 'sorted_scan']
 
-# %% ../../../nbs/core/checks/every_item.ipynb #b420605a
+# %% ../../../nbs/core/checks/every_item.ipynb #f46b4564
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -22,7 +22,14 @@ from .loaders import empty_loader
 from .moments import Inspection, Moment
 from .registry import check
 from .scan import Scan
-from .split_leak import is_one_set, leak_finding, pairs_by_content, pairs_by_name
+from fastai_guard._core.checks.split_leak import (
+    has_splits,
+    in_use,
+    is_one_set,
+    leak_finding,
+    pairs_by_content,
+    pairs_by_name,
+)
 from .split_shift import joined, shift_findings, split_shift
 from .target_leak import target_among_inputs
 from .unseen_labels import WITHOUT_CLASS, unseen_table_label
@@ -137,7 +144,7 @@ def labels_without_class(at: AllItems) -> Iterator[Finding]:
         if labels := {position: bad for position, bad in scan.bad_labels.items() if not unseen or min(bad) < 0}:
             yield _without_class(at, scan, labels)
 
-# %% ../../../nbs/core/checks/every_item.ipynb #fde4388f
+# %% ../../../nbs/core/checks/every_item.ipynb #d4199c04
 def _digests(scan: Scan) -> np.ndarray:
     return scan.digests if scan.table is None else row_digests(scan.table)
 
@@ -146,9 +153,11 @@ def _digests(scan: Scan) -> np.ndarray:
 def leak_by_content(at: AllItems) -> Iterator[Finding]:
     "Validation items that are training items too, under the same name or another."
     train, valid = at.scan_of("training"), at.scan_of("validation")
-    if train and valid and has_two_sets(at.learn):
-        by_name = pairs_by_name(train.loader, valid.loader, train.n_inp)
-        pairs = pairs_by_content(train.loader, valid.loader, (_digests(train), _digests(valid)), train.n_inp) | by_name
+    if train and valid and has_splits(at.learn):
+        pairs = by_name = in_use(at.learn, pairs_by_name(train.loader, valid.loader, train.n_inp))
+        if has_two_sets(at.learn):
+            digests = _digests(train), _digests(valid)
+            pairs = in_use(at.learn, pairs_by_content(train.loader, valid.loader, digests, train.n_inp)) | by_name
         if pairs and not is_one_set(at.learn, pairs):
             copies = {position: twin for position, twin in pairs.items() if position not in by_name}
             yield from (leak_finding(at.learn, found, found is by_name) for found in (by_name, copies) if found)

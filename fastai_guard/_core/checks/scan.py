@@ -84,7 +84,15 @@ def _bad_values(item: Any, n_inp: int | None) -> BadValues | None:
                 return BadValues(role, value_name(np.isnan(values).any(), np.isinf(values).any()))
     return None
 
-# %% ../../../nbs/core/checks/scan.ipynb #b846d31a
+# %% ../../../nbs/core/checks/scan.ipynb #f8326762
+def _is_filled_in(loader: Loader, item: Any, n_inp: int | None) -> bool:
+    "Whether the loader's own way of making a batch removes the bad values of `item`."
+    try:
+        return _bad_values(collate(loader, [item]), n_inp) is None
+    except Exception:  # it makes no batch alone, so the values stand
+        return False
+
+
 def _collate_into(chunk: Chunk, loader: Loader, items: dict[int, Any]) -> None:
     def add(positions: list[int]) -> None:
         chunk.batches.append((positions, collate(loader, [items[position] for position in positions])))
@@ -105,7 +113,7 @@ def read_chunk(loader: Loader, n_inp: int | None, load: Callable[[int], Any], po
         chunk.digests[position] = content_digest(loaded := load(position), n_inp)
         if not is_language_model(loader) and (item := transform_item(loader, loaded)) is not None:
             chunk.shapes[position] = shapes_of(item)
-            if bad := _bad_values(item, n_inp):
+            if (bad := _bad_values(item, n_inp)) and not _is_filled_in(loader, item, n_inp):
                 chunk.nonfinite[position] = bad
             else:
                 good[position] = item
@@ -115,7 +123,7 @@ def read_chunk(loader: Loader, n_inp: int | None, load: Callable[[int], Any], po
         _collate_into(chunk, loader, good)
     return chunk
 
-# %% ../../../nbs/core/checks/scan.ipynb #d403770e
+# %% ../../../nbs/core/checks/scan.ipynb #368bda01
 ROWS_IN_A_CHUNK = 2**14
 
 
@@ -134,8 +142,8 @@ def _stream_chunks(loader: Loader, n_inp: int | None, runs: Sequence[range]) -> 
 
 def runs_of(loader: Loader) -> list[range]:
     "The positions in each chunk: as many as in a batch, and far more for a table."
-    size = ROWS_IN_A_CHUNK if table_of(loader) is not None else 1 if is_prebatched(loader) else batch_size(loader)
-    return chunks_of(len(loader.dataset), size or 64)
+    size = ROWS_IN_A_CHUNK if table_of(loader) is not None else batch_size(loader)
+    return chunks_of(len(loader.dataset), size or 1)  # without a batch size, not all items may go together
 
 
 def read_chunks(loader: Loader, n_inp: int | None, runs: Sequence[range]) -> Iterable[Chunk]:
@@ -233,7 +241,7 @@ def _note_batch(scan: Scan, positions: Sequence[int], collated: Any, is_sampled:
     if is_sampled and scan.table is None:
         scan.samples.append(sample_of(inputs_and_targets(batch, scan.n_inp)[0]))
 
-# %% ../../../nbs/core/checks/scan.ipynb #14de2604
+# %% ../../../nbs/core/checks/scan.ipynb #701d7df7
 def _note_columns(scan: Scan, table: Table) -> None:
     for role, names in ("input", table.cont_names), ("target", target_columns(table)):
         for name in names:
@@ -266,5 +274,5 @@ def fill(scan: Scan, show_bar: bool = False) -> None:
         for n, chunk in enumerate(progress_bar(chunks, len(runs), leave=False) if show_bar and runs else chunks):
             _note_chunk(scan, chunk, n in sampled)
             scan.n_read = runs[n].stop
-        if is_indexed(scan.loader):
+        if is_indexed(scan.loader) and batch_size(scan.loader):
             scan.problems += odd_sizes(scan.loader, scan.by_shapes)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Pairs', 'EXCESS_OVER_CHANCE', 'FEWEST_IN_EXCESS', 'MARGIN_OVER_CHANCE', 'MARGIN_OVER_NEAR_MATCHES',
            'ROWS_FOR_FREQUENCIES', 'FINE_COLUMN', 'RARE_REPEATS', 'PAIRS_READ', 'MOSTLY', 'DETAILED', 'FAIRLY_DETAILED',
-           'equal_pairs', 'pairs_by_name', 'pairs_by_content', 'leak_finding', 'is_one_set', 'leak_by_name']
+           'equal_pairs', 'in_use', 'has_splits', 'pairs_by_name', 'pairs_by_content', 'leak_finding', 'is_one_set',
+           'leak_by_name']
 
-# %% ../../../nbs/core/checks/split_leak.ipynb #92a0e55b
+# %% ../../../nbs/core/checks/split_leak.ipynb #7788f0cb
 import filecmp
 import math
 import os
@@ -27,10 +28,12 @@ from .bad_items import failures
 from .moments import Inspection, Setup
 from .registry import check
 from ..items.content import arrays_in, content_digest, inputs_and_targets, n_inputs
+from ..items.fingerprint import sampled
 from ..items.names import Items, Loader, Name, drop_advice, named
 from ..items.positions import has_two_sets, loaders_of
-from ..items.reading import evenly_spaced, load_item, reading
+from ..items.reading import evenly_spaced, is_indexed, load_item, reading
 from ..items.tables import Table, input_columns, numbers, row_digests, table_of, target_columns
+from ..state.objects import fields
 
 # %% ../../../nbs/core/checks/split_leak.ipynb #36d3b778
 Pairs = dict[int, int]  # From a position in the validation set to the position of its twin in the training set
@@ -100,7 +103,7 @@ def _improbable_rows(train: Table, valid: Table, pairs: Pairs, distinct: np.ndar
     chance = np.maximum(np.prod(chances, axis=0) * MARGIN_OVER_CHANCE, near * MARGIN_OVER_NEAR_MATCHES)
     return dict(compress(pairs.items(), chance * len(distinct) * len(valid.items) <= len(pairs)))
 
-# %% ../../../nbs/core/checks/split_leak.ipynb #454eaa1b
+# %% ../../../nbs/core/checks/split_leak.ipynb #9588e946
 def _addresses(dataset: Any) -> np.ndarray:
     "For each item, a number that only the same item has, whichever dataset points to it."
     if isinstance(dataset, Subset):
@@ -116,13 +119,8 @@ def _same_objects(train: Any, valid: Any) -> Pairs:
     if not (isinstance(train, Datasets | TfmdLists) and isinstance(valid, Datasets | TfmdLists)):
         may_share = all(isinstance(each, Subset | ConcatDataset | list | L) for each in (train, valid))
         return equal_pairs(_addresses(train), _addresses(valid)) if may_share else {}
-    splits = train.splits  # a subset keeps those of the whole
-    if not isinstance(splits, L) or [len(split) for split in splits[:2] if isinstance(split, L)] != [
-        len(train),
-        len(valid),
-    ]:
-        return {}
-    return equal_pairs(np.asarray(splits[0].items), np.asarray(splits[1].items))
+    splits = [list(split) for split in train.splits[:2] if isinstance(split, list | L)]  # those of the whole set
+    return equal_pairs(*map(np.asarray, splits)) if list(map(len, splits)) == [len(train), len(valid)] else {}
 
 # %% ../../../nbs/core/checks/split_leak.ipynb #766efa97
 def _file_keys(paths: Sequence[Any], shared: Collection[str]) -> list[str]:
@@ -172,7 +170,24 @@ def _is_random(loader: Loader, position: int, n_inp: int | None) -> bool:
         list(failures(lambda p: seen.add(content_digest(load_item(loader, p), n_inp)), [position] * 8))
     return len(seen) > 1
 
-# %% ../../../nbs/core/checks/split_leak.ipynb #c6c8c452
+# %% ../../../nbs/core/checks/split_leak.ipynb #f70e375a
+def _chosen(loader: Loader) -> set[int]:
+    "The positions that the sampler of `loader` holds, if it holds any."
+    return {int(n) for n in sampled(fields(loader).get("batch_sampler")) if np.ndim(n) == 0}
+
+
+def in_use(learn: Learner, pairs: Pairs) -> Pairs:
+    "Those of `pairs` whose items both samplers can draw."
+    train, valid = (_chosen(loader) if pairs else set() for loader in loaders_of(learn).values())
+    return {v: t for v, t in pairs.items() if (v in valid or not valid) and (t in train or not train)}
+
+
+def has_splits(learn: Learner) -> bool:
+    "Whether there are two datasets, or two samplers that share one."
+    loaders = loaders_of(learn).values()
+    return has_two_sets(learn) or len(loaders) == 2 and all(is_indexed(each) and _chosen(each) for each in loaders)
+
+
 def _all_names(loader: Loader) -> list[Name]:
     names = named(loader, range(len(loader.dataset)), "")
     return names.names if names.named_by != "position" else []
@@ -180,6 +195,8 @@ def _all_names(loader: Loader) -> list[Name]:
 
 def pairs_by_name(train: Loader, valid: Loader, n_inp: int | None) -> Pairs:
     "The validation items that have the name and the content of a training item."
+    if train.dataset is valid.dataset:
+        return {} if _chosen(train) == _chosen(valid) else {n: n for n in _chosen(train) & _chosen(valid)}
     if (train_table := table_of(train)) is not None and (valid_table := table_of(valid)) is not None:
         return _same_labelled_rows(train_table, valid_table)
     kinds = {named(loader, [0], "").named_by for loader in (train, valid)}
@@ -214,7 +231,7 @@ def pairs_by_content(train: Loader, valid: Loader, digests: tuple[np.ndarray, np
         detail = np.median([_detail(load_item(valid, v), n_inp) for v in islice(pairs, PAIRS_READ)])
     return pairs if detail >= (FAIRLY_DETAILED if repeats <= RARE_REPEATS else DETAILED) else {}
 
-# %% ../../../nbs/core/checks/split_leak.ipynb #e9432ff3
+# %% ../../../nbs/core/checks/split_leak.ipynb #ec3788e7
 _TWINS = '{name for finding in learn.check_data() for name in finding.evidence.get("training_names", ())}'
 
 
@@ -222,6 +239,9 @@ def _fix(learn: Learner, items: Items, twins: Items, by_name: bool) -> str:
     n_train, n_valid = (len(loader.dataset) for loader in loaders_of(learn).values())
     from_training = n_train > n_valid and 2 * len(items.positions) > n_valid
     same_names = items.named_by != "position" and not set(items.names).isdisjoint(twins.names)
+    datasets = [loader.dataset for loader in loaders_of(learn).values()]
+    if same_names and items.named_by == "file" and isinstance(datasets[0], Datasets) and not _same_objects(*datasets):
+        return "List each file once, and repeat training files only after the split: files = list(dict.fromkeys(files))"
     if same_names or (by_name and items.named_by == "position"):
         own, other = ("train_idx", "valid_idx") if from_training else ("valid_idx", "train_idx")
         fix = f"Keep each item in one split only: {own} = sorted(set({own}) - set({other}))"
@@ -231,10 +251,10 @@ def _fix(learn: Learner, items: Items, twins: Items, by_name: bool) -> str:
         return drop_advice(twins, loaders_of(learn).values(), "", _TWINS)
     return drop_advice(items, loaders_of(learn).values(), "code == 'split-leak'")
 
-# %% ../../../nbs/core/checks/split_leak.ipynb #57752bb2
+# %% ../../../nbs/core/checks/split_leak.ipynb #fefbf53b
 def leak_finding(learn: Learner, pairs: Pairs, by_name: bool) -> Finding:
     "The `split-leak` finding for `pairs`."
-    positions, n_valid = sorted(pairs), len(learn.dls.valid.dataset)
+    positions, n_valid = sorted(pairs), len(_chosen(learn.dls.valid) or learn.dls.valid.dataset)
     items = named(learn.dls.valid, positions, "validation")
     twins = named(learn.dls.train, [pairs[position] for position in positions], "training")
     verb = "is" if len(pairs) == 1 else "are"
@@ -246,7 +266,7 @@ def leak_finding(learn: Learner, pairs: Pairs, by_name: bool) -> Finding:
     evidence = items.evidence | {"problems": problems, "training_items": twins.positions, "training_names": twins.names}
     return Finding("split-leak", "warning", message, evidence, _fix(learn, items, twins, by_name))
 
-# %% ../../../nbs/core/checks/split_leak.ipynb #765c9a25
+# %% ../../../nbs/core/checks/split_leak.ipynb #8b1f450b
 def is_one_set(learn: Learner, pairs: Pairs) -> bool:
     "Whether the two splits hold the same items."
     return len(learn.dls.train.dataset) == len(learn.dls.valid.dataset) <= len(pairs) / MOSTLY
@@ -256,6 +276,6 @@ def is_one_set(learn: Learner, pairs: Pairs) -> bool:
 def leak_by_name(at: Setup | Inspection) -> Iterator[Finding]:
     "Validation items that have the name and the content of a training item."
     learn = at.learn
-    pairs = pairs_by_name(learn.dls.train, learn.dls.valid, n_inputs(learn)) if has_two_sets(learn) else {}
-    if pairs and not is_one_set(learn, pairs):
+    pairs = pairs_by_name(learn.dls.train, learn.dls.valid, n_inputs(learn)) if has_splits(learn) else {}
+    if (pairs := in_use(learn, pairs)) and not is_one_set(learn, pairs):
         yield leak_finding(learn, pairs, by_name=True)

@@ -63,7 +63,7 @@ def is_drift(a: np.ndarray, b: np.ndarray) -> bool:
     "Whether two samples that have a gap, each in the order of its items, look like two stretches of one series."
     return _continues(a, b) and (_has_trend(a) or _has_trend(b))
 
-# %% ../../../nbs/core/checks/split_shift.ipynb #0cb74db8
+# %% ../../../nbs/core/checks/split_shift.ipynb #75fb4b8e
 GAP_IN_ALL = 3
 GAP_IN_ONE = 5
 GAP_IN_ONE_SMALLER = 20
@@ -73,8 +73,9 @@ SAME_SHARE_OF_ZEROS = 0.2
 def _is_lone_shift(train: np.ndarray, valid: np.ndarray) -> bool:
     if abs((train == 0).mean() - (valid == 0).mean()) > SAME_SHARE_OF_ZEROS:
         return False
-    is_wide = gap(valid, train) > GAP_IN_ONE or gap(train, valid) > GAP_IN_ONE_SMALLER
-    return is_wide and not _continues(train, valid)
+    if max(gap(valid, train), gap(train, valid)) > GAP_IN_ONE_SMALLER:
+        return not is_drift(train, valid)
+    return gap(valid, train) > GAP_IN_ONE and not _continues(train, valid)
 
 
 def _is_wide_shift(larger: np.ndarray, smaller: np.ndarray) -> bool:
@@ -182,7 +183,7 @@ def spread_sample(loader: Loader, n_inp: int | None) -> Sample:
         list(failures(add, evenly_spaced(n_items, SAMPLED_ITEMS)))  # those that fail are the business of `bad-item`
     return joined(samples)
 
-# %% ../../../nbs/core/checks/split_shift.ipynb #e5ca139c
+# %% ../../../nbs/core/checks/split_shift.ipynb #3d11c3fe
 def _span(values: np.ndarray) -> str:
     low, high = np.quantile(values[np.isfinite(values)], [0.02, 0.98])
     return f"{low:.3g} to {high:.3g}"
@@ -197,7 +198,7 @@ def _finding(shift: Shift, table: Table | None) -> Finding:
     message = f"The training and validation inputs are on very different scales{where}."
     message += f"\n{subject} from {_span(train)} in training, and from {_span(valid)} in validation"
     fix = "Apply the same scaling to both splits, with the mean and the standard deviation of the training set."
-    if is_partial:
+    if is_partial or (table is not None and names):
         fix = (
             f"Convert column {listed(map(repr, names))} to the same units in both splits, and build the loaders again."
         )

@@ -6,11 +6,12 @@
 __all__ = ['Loader', 'Name', 'MOST_NAMES_IN_FIX', 'dataset_of', 'path_in', 'source_of', 'origin', 'Items', 'named', 'items_in',
            'from_report', 'drop_advice']
 
-# %% ../../../nbs/core/items/names.ipynb #f7cdfd2e
+# %% ../../../nbs/core/items/names.ipynb #01ee9456
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Sequence, Sized
+from inspect import isfunction
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from fastcore.foundation import L
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ..base.findings import Finding, listed
+from ..base.origins import is_users
 from ..state.objects import fields
 
 # %% ../../../nbs/core/items/names.ipynb #073a5bdd
@@ -40,12 +42,23 @@ def path_in(entry: object) -> str | None:
     looks_like_file = isinstance(entry, str) and re.fullmatch(r".{1,500}\.[A-Za-z]\w{1,4}", entry)
     return str(entry) if looks_like_file or isinstance(entry, os.PathLike) else None
 
-# %% ../../../nbs/core/items/names.ipynb #5c729e6a
+# %% ../../../nbs/core/items/names.ipynb #561fc408
 def _has_names(entries: object, n_items: int) -> bool:
     if isinstance(entries, pd.DataFrame):
         return len(entries) == n_items
     is_listing = isinstance(entries, list | tuple | L | pd.Series) or (isinstance(entries, np.ndarray) and entries.ndim)
     return bool(is_listing and 0 < len(entries) == n_items and all(map(path_in, islice(entries, 3))))  # type: ignore[arg-type, call-overload]
+
+
+def _read_by_position(dataset: Any) -> list[Any]:
+    "The attributes of a user's dataset, but for those that its `__getitem__` seems to read in another order."
+    method, held = getattr(type(dataset), "__getitem__", None), fields(dataset)
+    used = method.__code__.co_names if isfunction(method) and is_users(method) else ()
+    if any(re.search("order|idx|indices|perm", name) and isinstance(held.get(name), Sized) for name in used):
+        return []
+    by_label = [held[name] for name in used if name in held] if not {"iloc", "iat", "values"} & set(used) else []
+    reordered = [f for f in by_label if isinstance(f, pd.DataFrame) and not f.index.equals(pd.RangeIndex(len(f)))]
+    return [value for value in held.values() if not any(value is frame for frame in reordered)]
 
 
 def source_of(dataset: Any) -> Any:
@@ -55,7 +68,7 @@ def source_of(dataset: Any) -> Any:
     elif isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         return None
     else:
-        candidates = [dataset, *fields(dataset).values()]
+        candidates = [dataset, *_read_by_position(dataset)]
     return next((entries for entries in candidates if _has_names(entries, len(dataset))), None)
 
 # %% ../../../nbs/core/items/names.ipynb #f6cb44a4
@@ -121,7 +134,7 @@ def items_in(findings: Sequence[Finding]) -> Items | None:
         return None
     return Items(told[0]["split"], sorted(names), [names[p] for p in sorted(names)], told[0]["named_by"])
 
-# %% ../../../nbs/core/items/names.ipynb #025cc75c
+# %% ../../../nbs/core/items/names.ipynb #212cb4fb
 MOST_NAMES_IN_FIX = 10
 _RESET_INDEX = "df = df.reset_index(drop=True)"
 
@@ -130,7 +143,9 @@ def _frame_name(items: Items, loaders: Sequence[Loader]) -> str | None:
     "The variable from which the rows can be dropped by their labels. `None` if that would drop others too."
     datasets = {id(dataset): dataset for dataset in map(dataset_of, loaders)}.values()
     frames = [source for source in map(source_of, datasets) if isinstance(source, pd.DataFrame)]
-    if items.split == "test" or sum(frame.index.isin(items.names).sum() for frame in frames) <= len(items.names):
+    if items.split == "test":
+        return "test_df"
+    if sum(frame.index.isin(items.names).sum() for frame in frames) <= len(items.names):
         return "df"
     is_numbered_by_split = all(frame.index.equals(pd.RangeIndex(len(frame))) for frame in frames)
     return f"{items.split[:5]}_df" if is_numbered_by_split else None
@@ -141,9 +156,18 @@ def _drop_line(items: Items, frame: str, names: str) -> str:
         return f"{frame} = {frame}.drop({names})"
     if items.named_by == "file":
         return f"files = [f for f in files if str(f) not in {names}]"
-    return f"items = [item for n, item in enumerate(items) if n not in {names}]"
+    return f"{frame} = [item for n, item in enumerate({frame}) if n not in {names}]"
 
-# %% ../../../nbs/core/items/names.ipynb #6336b09e
+
+def _whole_positions(items: Items, loaders: Sequence[Loader]) -> str:
+    "Code for the place of each item of the split in the list that was split, if the dataset keeps that."
+    n = {"training": 0, "validation": 1}.get(items.split, len(loaders))
+    dataset, code = dataset_of(loaders[n]) if n < len(loaders) else None, f"learn.dls.{items.split[:5]}.dataset"
+    if isinstance(dataset, Datasets) and len(dataset.splits) > 1 and isinstance(dataset.splits[n], Sized):
+        return f"{code}.splits[{n}]"
+    return f"{code}.indices" if isinstance(dataset, Subset) else ""
+
+# %% ../../../nbs/core/items/names.ipynb #ab3de287
 def from_report(split: str, query: str) -> str:
     "Code for the names of those bad items of `split` that `query` picks."
     table = f"learn.check_data({'dl' if split == 'test' else ''}).bad_items"
@@ -157,12 +181,19 @@ def drop_advice(
     listing: str = "",  # Code for the names, if they are not in that table
 ) -> str:
     "How to remove `items` from the data, ending in a line that can be pasted."
-    if (frame := _frame_name(items, list(loaders)) if items.named_by == "index" else "") is None:
+    loaders = list(loaders)
+    if (frame := _frame_name(items, loaders) if items.named_by == "index" else "") is None:
         return f"Other rows have the same index, so reset it and check again before you drop any: {_RESET_INDEX}"
-    line = _drop_line(items, frame, repr(items.names))
-    if len(items.names) > MOST_NAMES_IN_FIX:
-        line = f"bad = {listing or from_report(items.split, query)}; {_drop_line(items, frame, 'bad')}"
+    names = repr(items.names)
+    is_listed = len(items.names) <= MOST_NAMES_IN_FIX and not (frame and re.search(r"\w\(", names))  # a `Timestamp`
+    names = names if is_listed else listing or from_report(items.split, query)
+    if items.named_by == "position":
+        whole = _whole_positions(items, loaders)
+        frame = "items" if whole else f"{items.split[:5]}_items"
+        names, is_listed = (f"{{int({whole}[n]) for n in {names}}}", False) if whole else (names, is_listed)
+    line = _drop_line(items, frame, names) if is_listed else f"bad = {names}; {_drop_line(items, frame, 'bad')}"
     them = "it" if len(items.names) == 1 else "them"
     if items.named_by == "file":
         return f"Move {them} out of the folder, or leave {them} out when you build the loaders: {line}"
-    return f"Drop {them}{'' if frame == 'df' else f' from the {items.split} set'}, and build the loaders again: {line}"
+    where = "" if frame in ("df", "items") else f" from the {items.split} set"
+    return f"Drop {them}{where}, and build the loaders again: {line}"
