@@ -27,6 +27,9 @@ def assert_same_result(learn, expected):
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_released_run_resumes_and_is_then_passed_over(version, name, capsys):
+    draw = torch.rand(2, dtype=torch.half, generator=torch.Generator().manual_seed(0))[0]
+    if name == "mixed_precision" and draw != 0.496337890625:
+        pytest.skip("this PyTorch draws other float16 numbers than the one that wrote the file")
     expected = RUNS[name]()
     shutil.copytree(DATA / version / name, "models/run")
     for _ in range(2):

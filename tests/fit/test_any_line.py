@@ -91,7 +91,7 @@ def test_a_second_ctrl_c_during_the_clean_up_still_restores():
     def first_ctrl_c(cb):
         if cb.train_iter == 1:
             pressed.append(True)
-            signal.raise_signal(signal.SIGINT)
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, sys._getframe())  # Python 3.10 would run it in the profiler
 
     pressed, lost = [], []
     for n in itertools.count():

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import apps
+import fastai
 import pytest
 import torch
 from apps import APPS, build
@@ -14,6 +15,7 @@ from fastai.data.block import CategoryBlock
 from fastai.data.transforms import Normalize
 from fastai.learner import Learner, load_learner, load_model
 from fastai.tabular.core import Categorify
+from fastai.text.learner import TextLearner
 from fastai.torch_core import set_seed
 from fastai.vision.core import imagenet_stats
 from kit import codes, differing, fails_with, make, net, weights
@@ -74,7 +76,7 @@ def test_a_text_learner_is_left_as_it_was(method, monkeypatch):
     monkeypatch.setattr(apps, "words", lambda n: ["a", "b"] * 9)
     other = build("language_model")
     other.fit(1)
-    other.save("load"), other.save_encoder("load_encoder")
+    other.save("load", with_opt=False), other.save_encoder("load_encoder")
     with fails_with("load-mismatch", "encoder.weight"):
         getattr(learn, method)(method)
     assert not differing(before, weights(learn))
@@ -83,7 +85,8 @@ def test_a_text_learner_is_left_as_it_was(method, monkeypatch):
 @pytest.mark.parametrize("app", [app for app in APPS if app != "gan"])
 def test_a_guarded_file_loads_in_stock_fastai_and_without_a_finding(app):
     learn = build(app, guard=True)
-    learn.create_opt()
+    if not (isinstance(learn, TextLearner) and fastai.__version__ == "2.8.1"):  # whose `load` refuses any optimizer
+        learn.create_opt()
     file = learn.save("stage1")
     assert file == Path("models/stage1.pth") and os.listdir("models") == ["stage1.pth"]
     load_model(file, learn.model, learn.opt)

@@ -106,6 +106,7 @@ def test_a_nan_is_kept_from_bceloss_and_its_batch_is_skipped(loss, how, device):
     assert not cuda.tripped and "nonfinite-input" in codes(learn) and not nonfinite(learn)
 
 
+@pytest.mark.skipif(not simdevice.AVAILABLE, reason="this PyTorch cannot simulate a device")
 def test_a_late_target_that_is_no_probability_raises_as_on_the_cpu():
     x, y = data()
     y = (y > 4).float()

@@ -28,6 +28,7 @@ from fastai_guard._core.state.snapshot import Rollback
 ON_SIM = dict(device="sim")
 
 
+@pytest.mark.skipif(not simdevice.AVAILABLE, reason="this PyTorch cannot simulate a device")
 def test_a_sound_fit_never_sets_the_accelerators_generator(monkeypatch):
     "On CUDA, setting it makes cuDNN seed its RNN dropout again, even if the state is the same."
     calls = []
