@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# fastai orders a table's columns by their hashes, unless it is given `cont_names`.
+NOTEBOOKS = PYTHONHASHSEED=0 OMP_NUM_THREADS=1 $(BIN)/python tools/run_notebooks.py
 
 .PHONY: demo test lint export check-export test-all test-slow test-versions bench scorecard docs outputs
 
@@ -10,7 +12,7 @@ demo: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/python tools/demo.py nbs/quickstart.ipynb
 
 test: lint check-export $(VENV)/.has-test
-	OMP_NUM_THREADS=1 $(BIN)/python tools/run_notebooks.py
+	$(NOTEBOOKS)
 	$(BIN)/pytest -q -n 2
 
 lint: $(VENV)/.has-dev $(VENV)/.has-test
@@ -55,7 +57,7 @@ scorecard: $(VENV)/.has-bench
 
 # Run every notebook, and save what it shows. The site is built from these outputs.
 outputs: $(VENV)/.has-dev $(VENV)/.has-test
-	OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore::FutureWarning $(BIN)/python tools/run_notebooks.py --save
+	PYTHONWARNINGS=ignore::FutureWarning $(NOTEBOOKS) --save
 	$(BIN)/python tools/tidy_outputs.py
 
 # The site goes to _docs/. The README's links lead to the notebooks.

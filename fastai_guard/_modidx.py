@@ -3281,6 +3281,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'fastai_guard/_core/items/preparation.py'),
                                                       'fastai_guard._core.items.preparation.Vocab': ( 'core/items/preparation.html#vocab',
                                                                                                       'fastai_guard/_core/items/preparation.py'),
+                                                      'fastai_guard._core.items.preparation._column_order': ( 'core/items/preparation.html#_column_order',
+                                                                                                              'fastai_guard/_core/items/preparation.py'),
                                                       'fastai_guard._core.items.preparation._scales': ( 'core/items/preparation.html#_scales',
                                                                                                         'fastai_guard/_core/items/preparation.py'),
                                                       'fastai_guard._core.items.preparation._transforms': ( 'core/items/preparation.html#_transforms',

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from apps import build
-from datasets_kit import write_folder
+from datasets_kit import on_table, patient_table, start, write_folder
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger
 from fastai.data.core import DataLoaders
@@ -143,3 +143,14 @@ def test_the_evidence_has_the_folder_as_the_user_gave_it(tmp_path):
     with fails_with("checkpoint-mismatch") as caught:
         make(path=tmp_path).fit(2, cbs=CheckpointCB("run"))
     assert caught.value.findings[0].evidence["folder"] == str(tmp_path / "models" / "run")
+
+
+def test_columns_in_another_order_are_named_in_a_rerun_and_a_load():
+    def learner(*columns):
+        return start(lambda: on_table(patient_table(), cont=columns))
+
+    (first := learner("age", "bmi")).fit(1, cbs=CheckpointCB("run"))
+    with fails_with("checkpoint-mismatch", "cont_names=['age', 'bmi']"):
+        learner("bmi", "age").fit(1, cbs=CheckpointCB("run"))
+    first.save("model")
+    assert finding(learner("bmi", "age").load("model"), "load-mismatch").fix.endswith("cont_names=['age', 'bmi']")

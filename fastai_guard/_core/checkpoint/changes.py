@@ -126,7 +126,7 @@ def _lines(found: list[Difference], most: int = 6) -> list[str]:
 def _evidence(folder: Path, found: list[Difference]) -> dict[str, Any]:
     return {"folder": str(shown(folder)), "differs": [label(difference.name) for difference in found]}
 
-# %% ../../../nbs/core/checkpoint/changes.ipynb #84cb6405
+# %% ../../../nbs/core/checkpoint/changes.ipynb #022140bf
 _ADVICE = {
     "count": "To go on with this run, use the items that it had.",
     "split": "Give the split a seed (seed=42), and sort the items before splitting. In a k-fold loop, name each fold.",
@@ -140,6 +140,8 @@ def _advice(found: list[Difference]) -> str:
         advice = _ADVICE[items[0].cause.partition(" ")[0]]
         resized = items[0].cause == "split" and items[0].saved != items[0].present
         return f"If you changed valid_pct, change it back. If not: {advice}" if resized else advice
+    if orders := [d.saved for d in found if d.name == "model (cont_names)" and sorted(d.saved) == sorted(d.present)]:
+        return f"Without cont_names, fastai orders the columns anew in each process. Pass cont_names={orders[0]}."
     if [difference.name for difference in found] == ["schedule (lr)"]:
         return "To go on, use the old rate; if it comes from lr_find, call set_seed first, or write the number down."
     return "To go on with this run, undo the change."

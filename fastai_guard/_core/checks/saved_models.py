@@ -6,7 +6,7 @@
 __all__ = ['MEAN_SHIFT', 'STD_RATIO', 'Misfits', 'misfits', 'LoadFailed', 'weights_do_not_fit', 'WeightsLoaded', 'other_classes',
            'other_normalisation']
 
-# %% ../../../nbs/core/checks/saved_models.ipynb #a70bfe7b
+# %% ../../../nbs/core/checks/saved_models.ipynb #a11c2320
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from ..base.findings import Finding, listed
 from ..base.tensors import has_values
 from .moments import Moment
 from .registry import check
-from ..items.preparation import IMAGES, UNSCALED, Preparation, Scale, Vocab, preparation
+from ..items.preparation import COLUMN_ORDER, IMAGES, UNSCALED, Preparation, Scale, Vocab, preparation
 
 # %% ../../../nbs/core/checks/saved_models.ipynb #d3171116
 class Misfits(NamedTuple):
@@ -115,7 +115,7 @@ def weights_do_not_fit(at: LoadFailed) -> Iterator[Finding]:
 def _name(file: object) -> str:
     return str(file) if isinstance(file, Path) else "the file"
 
-# %% ../../../nbs/core/checks/saved_models.ipynb #4a95613e
+# %% ../../../nbs/core/checks/saved_models.ipynb #40392524
 @dataclass(frozen=True)
 class WeightsLoaded(Moment):
     "The model has taken the weights in `file`, which were trained on data prepared as `saved` says."
@@ -127,17 +127,21 @@ class WeightsLoaded(Moment):
 def _vocab_fix(role: str, was: Vocab) -> str:
     if role == "classes" and len(was["first"]) == was["size"] <= 40:
         return f"Build the loaders with the saved classes: CategoryBlock(vocab={was['first']}, sort=False)"
+    if role == COLUMN_ORDER:
+        return f"Build the loaders with the columns in their saved order: cont_names={was['first']}"
     how = dict.fromkeys(["classes", "labels"], "give the block the old learn.dls.vocab as vocab=")
     how |= {"words": "pass the old vocabulary as text_vocab=", "mask codes": "pass the same codes, in the same order"}
     return f"Build the loaders as they were when the model was trained: {how.get(role, 'use the same rows and split')}"
 
-# %% ../../../nbs/core/checks/saved_models.ipynb #4f21dd5f
+# %% ../../../nbs/core/checks/saved_models.ipynb #7f636d9b
 @check("load-mismatch")
 def other_classes(at: WeightsLoaded) -> Iterator[Finding]:
     "The classes, the words or a column's categories are numbered differently."
     own = preparation(at.learn)["vocabs"]
     for role, was in at.saved["vocabs"].items():
         if (now := own.get(role)) and now["checksum"] != was["checksum"]:
+            if role == COLUMN_ORDER and set(now["first"]) != set(was["first"]):
+                continue  # they were renamed
             lines = [
                 f"{_name(at.file)} was saved with other {role} (vocab), so the model's numbers now mean other things."
             ]

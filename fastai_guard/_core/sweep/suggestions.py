@@ -31,7 +31,7 @@ def _no_suggestion(curve: Curve, points: int, also: str = "") -> Finding:
     fix = curve.fault.fix if curve.fault else start_lower
     return Finding("no-suggestion", "error", message.rstrip(".") + ".", {"points": points}, fix)
 
-# %% ../../../nbs/core/sweep/suggestions.ipynb #f008f841
+# %% ../../../nbs/core/sweep/suggestions.ipynb #436c6ddc
 SMALLEST_FALL = 0.01
 
 
@@ -42,7 +42,7 @@ def _flat_curve(curve: Curve) -> list[Finding]:
         return []
     lowest, noise = int(np.nanargmin(losses)), np.std(curve.raw[: max(start, 2)] or [0])
     fall = losses[: lowest + 1].max() - losses[lowest]
-    if fall > max(min(abs(losses[0]) * SMALLEST_FALL, noise), abs(losses[0]) * 1e-5):
+    if fall > max(min(abs(losses[0]) * SMALLEST_FALL, noise), abs(losses[0]) * 1e-4):  # the last is rounding
         return []
     message = f"The loss never fell during the sweep (it began at {losses[0]:.4g}), so no rate can be read from it."
     fix = "learn.diagnose()  # if it finds nothing, widen start_lr and end_lr; a model that has converged is flat too"
