@@ -149,8 +149,10 @@ def test_columns_in_another_order_are_named_in_a_rerun_and_a_load():
     def learner(*columns):
         return start(lambda: on_table(patient_table(), cont=columns))
 
-    (first := learner("age", "bmi")).fit(1, cbs=CheckpointCB("run"))
-    with fails_with("checkpoint-mismatch", "cont_names=['age', 'bmi']"):
-        learner("bmi", "age").fit(1, cbs=CheckpointCB("run"))
+    (first := learner("age", "bmi", "bp")).fit(1, cbs=CheckpointCB("run"))
+    with fails_with("checkpoint-mismatch", "cont_names=['age', 'bmi', 'bp']"):
+        learner("bmi", "age", "bp").fit(1, cbs=CheckpointCB("run"))
     first.save("model")
-    assert finding(learner("bmi", "age").load("model"), "load-mismatch").fix.endswith("cont_names=['age', 'bmi']")
+    assert finding(learner("bmi", "age", "bp").load("model"), "load-mismatch").fix.endswith(
+        "cont_names=['age', 'bmi', 'bp']"
+    )
