@@ -1,6 +1,7 @@
 "Take progress bars, timings and this computer's paths out of the saved notebooks."
 
 import re
+import tempfile
 from pathlib import Path
 
 from fastcore.nbio import read_nb, write_nb
@@ -34,6 +35,8 @@ def tidy(path: Path) -> None:
                 if not output["text"]:
                     cell["outputs"].remove(output)
     write_nb(notebook, path)
+    scratch = re.escape(tempfile.gettempdir()) + r"/tmp\w{8}/"  # the folder that a page makes for its files
+    path.write_text(re.sub(scratch, "", path.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 if __name__ == "__main__":
