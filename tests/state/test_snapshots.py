@@ -117,14 +117,20 @@ def test_the_dataset_is_neither_copied_nor_restored(kind):
         def __len__(self):
             return len(self.x)
 
+    def learner_on(x):
+        dataset = {
+            "rows": list,
+            "tensors": lambda x: torch.utils.data.TensorDataset(torch.from_numpy(x)),
+            "arrays": Arrays,
+        }[kind](x)
+        learn = make()
+        learn.dls.train = DataLoader(dataset, bs=32)
+        return learn
+
     x = np.zeros((50_000, 64), "float32")
-    dataset = {
-        "rows": list,
-        "tensors": lambda x: torch.utils.data.TensorDataset(torch.from_numpy(x)),
-        "arrays": Arrays,
-    }[kind](x)
-    learn = make()
-    learn.dls.train = DataLoader(dataset, bs=32)
+    learn = learner_on(x)
+    # Python fills the caches of its abstract classes when it first meets a class: some 200 KB that are not ours.
+    learner_on(x[:100].copy()).snapshot()
     tracemalloc.start()
     with learn.snapshot():
         peak = tracemalloc.get_traced_memory()[1]
