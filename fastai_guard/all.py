@@ -21,12 +21,12 @@ _all_ = ["GuardCB", "CheckpointCB", "Snapshot", "Finding", "Report", "GuardError
 from ._core.diagnosis import check_data as _check_data  # noqa: F401
 from ._core.diagnosis import diagnose as _diagnose  # noqa: F401
 from ._core.diagnosis import snapshot as _snapshot  # noqa: F401
-from ._core.guard import fitting as _fitting  # noqa: F401
-from ._core.guard import get_preds as _get_preds  # noqa: F401
-from ._core.guard import loading as _loading  # noqa: F401
-from ._core.guard import optimizer as _optimizer  # noqa: F401
-from ._core.guard import predicting as _predicting  # noqa: F401
-from ._core.guard import saving as _saving  # noqa: F401
+from ._core.guard.patches import fitting as _fitting  # noqa: F401
+from ._core.guard.patches import get_preds as _get_preds  # noqa: F401
+from ._core.guard.patches import loading as _loading  # noqa: F401
+from ._core.guard.patches import optimizer as _optimizer  # noqa: F401
+from ._core.guard.patches import predicting as _predicting  # noqa: F401
+from ._core.guard.patches import saving as _saving  # noqa: F401
 from ._core.sweep import lr_find as _lr_find  # noqa: F401
 from ._core.sweep import tune_lr as _tune_lr  # noqa: F401
 

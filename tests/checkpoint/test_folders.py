@@ -10,7 +10,7 @@ from kit import codes, fails_with, make
 
 from checkpoint.test_checkpoints import broken_off, files, saving
 from fastai_guard import CheckpointCB
-from fastai_guard._core.checkpoint import files as checkpoint_files
+from fastai_guard._core.checkpoint.store import files as checkpoint_files
 
 
 def test_a_folder_behind_a_link_stays_behind_it():

@@ -32,7 +32,7 @@ from kit import (
 from torch import nn
 
 from fastai_guard import GuardError
-from fastai_guard._core.checks import crashes
+from fastai_guard._core.checks.crashes import explanations as crashes
 from fastai_guard._core.state.optimizers import history
 
 

@@ -19,7 +19,7 @@ from sklearn.metrics import accuracy_score
 from torch import nn
 
 from fastai_guard import GuardError
-from fastai_guard._core.guard import metrics as watching
+from fastai_guard._core.guard.moments import metrics as watching
 
 from .learners import binary, classifier, follow, learns, only_finding, regression
 

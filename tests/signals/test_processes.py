@@ -13,7 +13,7 @@ from apps import build, recipe, state
 from fastai.callback.core import Callback
 
 from fastai_guard import CheckpointCB
-from fastai_guard._core.checkpoint.folder import locked
+from fastai_guard._core.checkpoint.store.folder import locked
 
 # A fork server imports fastai once, and has run no backward pass that a fork could inherit.
 processes = multiprocessing.get_context("forkserver")

@@ -14,8 +14,7 @@ from fastcore.basics import patch
 
 from ..base.findings import Finding, listed
 from ..base.reporter import say
-from . import history, restoring
-from fastai_guard._core.checkpoint.changes import (
+from fastai_guard._core.checkpoint.compare.changes import (
     SHAPING,
     WARNED,
     Difference,
@@ -23,9 +22,11 @@ from fastai_guard._core.checkpoint.changes import (
     passed_over_with_changes,
     resumed_with_changes,
 )
-from .contents import Checkpoint
-from .folder import shown
+from .format.contents import Checkpoint
+from .progress import restoring
 from .starting import FitInRun
+from .store import history
+from .store.folder import shown
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.watcher import Watcher
 from ..state.optimizers import copy_hypers, restore_hypers

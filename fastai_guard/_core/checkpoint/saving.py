@@ -14,13 +14,13 @@ import torch
 from fastcore.basics import patch
 
 from ..base.findings import GuardError
-from .boundaries import Boundary, back_at
-from .contents import Position
-from .history import log_sizes
-from .packing import State
+from .format.contents import Position
+from .format.packing import State
+from .progress.boundaries import Boundary, back_at
+from .progress.tracking import WayBack
 from .resuming import ResumeWatcher
-from .tracking import WayBack
-from .writing import Writer
+from .store.history import log_sizes
+from .store.writing import Writer
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.interrupts import WorkerDeaths
 from ..fit.watcher import RunBatch, Watcher

@@ -17,14 +17,14 @@ from fastcore.basics import patch
 
 from ..base.findings import Finding, GuardError
 from ..base.reporter import say
-from .changes import WARNED, among
-from .contents import Checkpoint, Setup
-from .folder import Folder, locked, shown
-from .identity import identify
-from .progress import Progress
-from .run import Broken, Run, runs, setup_hash
-from .search import Options, Outcome, search
-from ..checks.out_of_memory import is_out_of_memory
+from .compare.changes import WARNED, among
+from .compare.identity import identify
+from .format.contents import Checkpoint, Setup
+from .progress.changes import Progress
+from .runs.run import Broken, Run, runs, setup_hash
+from .runs.search import Options, Outcome, search
+from .store.folder import Folder, locked, shown
+from ..checks.crashes.out_of_memory import is_out_of_memory
 from ..fit.files import LOADED_FROM, SavedFiles, saved_files
 from ..fit.supervisor import Fit
 from ..state import network

@@ -10,10 +10,9 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
-from ..base.codes import causes_of, root_causes
+from ..base.codes import CODES, causes_of, root_causes
 from ..base.findings import Fault, Finding, GuardError, GuardWarning, code_of, listed
 from ..base.options import known_codes
 from ..base.reporter import Reporter
@@ -55,8 +54,8 @@ def check(*codes: str, after: Callable[..., object] | None = None) -> Callable[[
 
 @cache
 def _checks_at(moment: type) -> list[Check]:
-    found = [entry for _, entry in sorted(CHECKS.items()) if issubclass(moment, entry.moments)]
-    return sorted(found, key=attrgetter("rank"))
+    found = [entry for entry in CHECKS.values() if issubclass(moment, entry.moments)]
+    return sorted(found, key=lambda entry: (entry.rank, list(CODES).index(entry.codes[0]), entry.function.__name__))
 
 # %% ../../../nbs/core/checks/registry.ipynb #3a8cd19a
 def _could_not_run(entry: Check, error: Exception) -> Finding:
@@ -95,7 +94,7 @@ def findings_at(at: Moment, reporter: Reporter) -> list[Finding]:
 
 # %% ../../../nbs/core/checks/registry.ipynb #c9a49061
 def import_checks() -> None:
-    "Import each module of the folder, which registers its checks."
+    "Import each module under the folder, which registers its checks."
     folder = importlib.import_module("fastai_guard._core.checks")
-    for module in pkgutil.iter_modules(folder.__path__):
-        importlib.import_module(f"{folder.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(folder.__path__, f"{folder.__name__}."):
+        importlib.import_module(module.name)

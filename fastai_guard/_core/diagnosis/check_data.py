@@ -18,9 +18,9 @@ from fastcore.basics import patch
 
 from ..base.findings import counted, listed
 from ..base.report import Report
-from ..checks.classes import Classes
-from ..checks.every_item import AllItems, traceback_line
-from ..checks.scan import Scan, fill, why_not_scanned
+from ..checks.data.classes import Classes
+from ..checks.data.every_item import AllItems, traceback_line
+from ..checks.data.scan import Scan, fill, why_not_scanned
 from .collector import Collector, unexplained
 from ..fit.callback import guards_of
 from ..items.names import Loader

@@ -23,22 +23,22 @@ from ..base.findings import GuardError, listed, noted
 from ..base.report import Report
 from ..base.tensors import is_lazy_module, n_values
 from ..base.upstream import BatchNorm
-from ..checks import wiring
-from ..checks.batch_of_one import lone_row
+from ..checks.crashes.batch_of_one import lone_row
 from ..checks.moments import Inspection, Setup, WithoutBatch, WithoutGradients
+from ..checks.optimizer import wiring
 from .collector import Collector
 from ..fit.callback import guards_of
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.supervisor import Fit
 from ..fit.trial import mock_fit, without_trace
 from ..fit.watcher import Watcher
+from ..guard.batches.labels import LabelWatcher
+from ..guard.batches.screening import ScreenWatcher
 from ..guard.callback import GuardCB
-from ..guard.crashes import CrashWatcher
-from ..guard.labels import LabelWatcher
-from ..guard.loss import LossWatcher
-from ..guard.metrics import MetricWatcher, TrackerWatcher
-from ..guard.screening import ScreenWatcher
-from ..guard.setup import EpochWatcher, FirstStepWatcher, SetupWatcher, gradients_may_move
+from ..guard.moments.crashes import CrashWatcher
+from ..guard.moments.loss import LossWatcher
+from ..guard.moments.metrics import MetricWatcher, TrackerWatcher
+from ..guard.moments.setup import EpochWatcher, FirstStepWatcher, SetupWatcher, gradients_may_move
 from ..items.positions import batch_size, length
 from ..state import network
 from ..state.callbacks import OwnCallback

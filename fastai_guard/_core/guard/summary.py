@@ -15,8 +15,8 @@ from ..base.findings import Finding, counted
 from ..base.origins import is_fastais
 from ..fit.supervisor import Fit
 from ..fit.watcher import Watcher
+from .batches.skipping import SkipWatcher
 from .recovery.left_out import LeftOutWatcher
-from .skipping import SkipWatcher
 
 # %% ../../../nbs/core/guard/summary.ipynb #bdbe2f4e
 def _account(repairs: Iterable[Finding]) -> list[str]:

@@ -8,15 +8,22 @@ __all__ = ['plain_watchers', 'recovering_watchers']
 # %% ../../../nbs/core/guard/watchers.ipynb #59231b1b
 from ..fit.supervisor import Fit
 from ..fit.watcher import Watcher
-from .bad_batches import BadBatchWatcher
-from .bypass import BypassWatcher
-from .divergence import DivergenceWatcher
-from .items import LabelOrderWatcher, ScaleWatcher
-from .labels import LabelWatcher
-from .learning import LearningWatcher
-from .loss import LossWatcher, OneClassWatcher
-from .loss_scale import LossScaleWatcher
-from .metrics import MetricWatcher, TrackerWatcher
+from .batches.bad_batches import BadBatchWatcher
+from .batches.bypass import BypassWatcher
+from .batches.labels import LabelWatcher
+from .batches.screening import ScreenWatcher
+from .batches.skipping import SkipWatcher
+from .batches.validation import ValidationWatcher
+from .divergence.loss_scale import LossScaleWatcher
+from .divergence.rollback import RollbackWatcher
+from .divergence.stopping import DivergenceWatcher
+from .divergence.trend import TrendWatcher
+from .moments.items import LabelOrderWatcher, ScaleWatcher
+from .moments.learning import LearningWatcher
+from .moments.loss import LossWatcher, OneClassWatcher
+from .moments.metrics import MetricWatcher, TrackerWatcher
+from .moments.setup import setup_watchers
+from .moments.start_epoch import StartEpochWatcher
 from .recovery.going_back import GoBackWatcher, RuinWatcher
 from .recovery.items import BadItemWatcher
 from .recovery.left_out import LeftOutWatcher
@@ -25,14 +32,7 @@ from .recovery.rate import RateWatcher
 from .recovery.return_point import ReturnPointWatcher
 from .recovery.rows import BadRowWatcher, RowFilter
 from .recovery.wild_batches import WildBatchWatcher
-from .rollback import RollbackWatcher
-from .screening import ScreenWatcher
-from .setup import setup_watchers
-from .skipping import SkipWatcher
-from .start_epoch import StartEpochWatcher
 from .summary import SummaryWatcher
-from .trend import TrendWatcher
-from .validation import ValidationWatcher
 
 # %% ../../../nbs/core/guard/watchers.ipynb #4ac060d3
 class _Core:

@@ -24,7 +24,7 @@ from fastcore.foundation import L
 
 from ..base.options import require_count
 from ..fit.wrapping import around
-from ..guard.fitting import instead_of_fit
+from ..guard.patches.fitting import instead_of_fit
 from ..state.callbacks import own_cbs
 from .curve import Curve, Finder, measure_curve
 from .running import Runner, with_runner

@@ -19,19 +19,19 @@ from ..base.findings import Finding, noted
 from ..base.ranks import Ranks
 from ..base.reporter import Reporter
 from ..base.tensors import SMALL, nonfinite, stored
-from ..checks import numerics
 from ..checks.moments import EpochStart
+from ..checks.nonfinite import numerics
 from ..checks.registry import faults
 from ..fit.callback import guards_of, own_cbs_added
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.supervisor import Fit
 from ..fit.trial import mock_fit, without_trace
 from ..fit.watcher import Watcher
+from ..guard.batches.labels import LabelWatcher
+from ..guard.batches.screening import ScreenWatcher
+from ..guard.batches.skipping import SkipWatcher
 from ..guard.callback import GuardCB
-from ..guard.labels import LabelWatcher
-from ..guard.screening import ScreenWatcher
-from ..guard.setup import setup_watchers
-from ..guard.skipping import SkipWatcher
+from ..guard.moments.setup import setup_watchers
 from ..state import network
 from ..state.snapshot import Snapshot, limits_of
 

@@ -14,7 +14,7 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ...base.upstream import BatchNorm, unwrap
-from ..skipping import SkipWatcher
+from ..batches.skipping import SkipWatcher
 from ...items.reading import is_language_model
 
 # %% ../../../../nbs/core/guard/recovery/cutting.ipynb #78bca81c

@@ -25,16 +25,16 @@ from torch import Tensor
 from ...base.findings import Finding, fact_of, noted
 from ...base.signals import uninterrupted
 from ...base.upstream import run_epochs, unwrap
-from ...checks import numerics
-from ...checks.learning import MOSTLY_DEAD
+from ...checks.learning.outcome import MOSTLY_DEAD
+from ...checks.learning.progress import FIRST_BATCHES, STAYED_UP, Progress, first_level, has_blown_up
 from ...checks.moments import Batch
-from ...checks.probe import forward, harmless
-from ...checks.progress import FIRST_BATCHES, STAYED_UP, Progress, first_level, has_blown_up
+from ...checks.nonfinite import numerics
 from ...fit.events import before_callbacks
+from ...fit.replay import forward, harmless
 from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
-from ..blame import weights_to_blame
-from ..divergence import DivergenceWatcher
+from ..batches.blame import weights_to_blame
+from ..divergence.stopping import DivergenceWatcher
 from .rate import next_time, still_to_rise
 from .return_point import DYING, ReturnPointWatcher, dead_share, is_stalled
 from ...state import network

@@ -14,7 +14,7 @@ from fastai.data.load import DataLoader
 from fastcore.basics import noop
 from torch.utils.data import Dataset
 
-from ...checks.bad_items import Problem, bad_items, failed_loaders, problems_near
+from ...checks.data.bad_items import Problem, bad_items, failed_loaders, problems_near
 from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
 from .cutting import fewest_rows

@@ -23,12 +23,12 @@ from ...base.findings import Finding
 from ...base.origins import is_users
 from ...base.tensors import map_tensors, stored, tensors_in
 from ...base.upstream import NormLayer, hook_tables, unwrap
-from ...checks.out_of_memory import free_activations, is_out_of_memory
+from ...checks.crashes.out_of_memory import free_activations, is_out_of_memory
 from ...fit.events import after_callbacks, before_callbacks
 from ...fit.supervisor import Fit
 from ...fit.watcher import RunBatch, Watcher
+from ..batches.skipping import SkipWatcher
 from .cutting import can_cut, fewest_rows, n_rows, prepare_rerun
-from ..skipping import SkipWatcher
 from ...items.positions import batch_size
 
 # %% ../../../../nbs/core/guard/recovery/memory.ipynb #83ea9f73

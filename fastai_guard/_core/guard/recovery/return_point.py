@@ -14,15 +14,22 @@ from typing import IO, Any, NamedTuple
 from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
 
+from fastai_guard._core.checks.learning.progress import (
+    FIRST_BATCHES,
+    NEAR_CONSTANT,
+    STAYED_UP,
+    Progress,
+    first_level,
+    scores,
+)
+from ...checks.learning.vitals import vitals
 from ...checks.moments import Batch
-from ...checks.progress import FIRST_BATCHES, NEAR_CONSTANT, STAYED_UP, Progress, first_level, scores
-from ...checks.vitals import vitals
 from ...fit.events import before_callbacks
 from ...fit.supervisor import Fit
+from ..divergence.rollback import RollbackWatcher
+from ..divergence.trend import TrendWatcher
 from .rate import RateWatcher
 from .wild_batches import WildBatchWatcher
-from ..rollback import RollbackWatcher
-from ..trend import TrendWatcher
 from ...state.snapshot import Rollback
 
 # %% ../../../../nbs/core/guard/recovery/return_point.ipynb #036977f3

@@ -18,16 +18,16 @@ from torch import Tensor
 
 from ...base.findings import Finding, GuardError, listed
 from ...base.tensors import map_tensors, tensors_in
+from ...checks.crashes.out_of_memory import is_out_of_memory
 from ...checks.moments import Batch, Crash
-from ...checks.out_of_memory import is_out_of_memory
 from ...checks.registry import findings_at
 from ...fit.events import after_callbacks, before_callbacks
 from ...fit.supervisor import Fit
 from ...fit.watcher import RunBatch, Watcher
+from ..batches.skipping import SkipWatcher
+from ..batches.validation import ValidationWatcher
 from .cutting import RunAgain, can_cut, fewest_rows, n_rows, prepare_rerun
 from .left_out import LeftOutWatcher
-from ..skipping import SkipWatcher
-from ..validation import ValidationWatcher
 from ...items.order import batch_positions
 from ...items.positions import locate
 

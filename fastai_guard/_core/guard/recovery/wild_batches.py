@@ -20,14 +20,14 @@ from torch import Tensor
 from ...base.findings import Finding, noted
 from ...base.tensors import stored, tensors_in
 from ...checks.moments import Batch
-from ...checks.probe import forward, harmless
 from ...fit.events import after_callbacks
+from ...fit.replay import forward, harmless
 from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
+from ..batches.screening import scale_of, scaler_of
+from ..batches.skipping import SkipWatcher
+from ..divergence.trend import TrendWatcher, loss_limit
 from .cutting import n_rows
-from ..screening import scale_of, scaler_of
-from ..skipping import SkipWatcher
-from ..trend import TrendWatcher, loss_limit
 from ...items.positions import locate
 from ...state import network
 
