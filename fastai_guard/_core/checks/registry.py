@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 from ..base.codes import CODES, causes_of, root_causes
+from ..base.errors import could_not
 from ..base.findings import Fault, Finding, GuardError, GuardWarning, code_of, listed
 from ..base.options import known_codes
 from ..base.reporter import Reporter
@@ -58,19 +59,14 @@ def _checks_at(moment: type) -> list[Check]:
     return sorted(found, key=lambda entry: (entry.rank, list(CODES).index(entry.codes[0]), entry.function.__name__))
 
 # %% ../../../nbs/core/checks/registry.ipynb #3a8cd19a
-def _could_not_run(entry: Check, error: Exception) -> Finding:
-    name, text = entry.function.__name__, f"{type(error).__name__}: {str(error).strip()[:300]}"
-    message = f"The guard could not look for {listed(entry.codes)}: its check {name} raised an exception.\n{text}"
-    return Finding("unexplained", "warning", message, {"check": name, "exception": type(error).__name__})
-
-
 def _run(entry: Check, at: Moment) -> Iterator[Fault]:
     try:
         yield from entry.function(at)
     except (GuardError, GuardWarning):
         raise
     except Exception as error:
-        yield _could_not_run(entry, error)
+        name = entry.function.__name__
+        yield could_not(f"look for {listed(entry.codes)}: its check {name} raised an exception", error, check=name)
 
 # %% ../../../nbs/core/checks/registry.ipynb #2fb728c4
 def faults(at: Moment, reporter: Reporter, known: Iterable[str] = ()) -> Iterator[Fault]:

@@ -8,34 +8,27 @@ __all__ = ['complaint']
 # %% ../../../../nbs/core/checks/crashes/complaints.ipynb #6a170cf5
 import re
 
+from ...base.wording import Wording, says
+
 # %% ../../../../nbs/core/checks/crashes/complaints.ipynb #b6cf0e1e
-_WORDING = {
-    "invalid-distribution": r"to satisfy the constraint|to be within the support",
-    "batch-of-one": r"more than 1 value per channel",
-    "target-out-of-range": r"Target -?\d+ is out of bounds|index out of range in self|index -?\d+ is out of bounds"
-    r"|Class values must be|is out of bounds: -?\d+, range|embedding_bag: Expected idx",
-    "device-mismatch": r"same device|not on the expected device|is on \S+, but expected"
-    r"|Placeholder storage has not been allocated",
-    "dtype-mismatch": r"same dtype|scalar type|Found dtype|[Ii]nput type \(|can't be cast|not implemented for '"
-    r"|mixed dtype|input dtype|must have the type|expected target dtype|Expected floating point type|[Ee]xpected dtype"
-    r"|unsafe to autocast|operator, with (a|two) bool tensor",
-    "shape-mismatch": r"shapes cannot be multiplied|size of tensor \w \(|input batch_size|Given groups=|[Tt]arget size"
-    r"|size mismatch|should contain \d+ elements|[Ee]xpected .*\dD.* (input|tensor)|invalid for input of size"
-    r"|Sizes of tensors must|normalized_shape|input\.size\(-1\)|Output size is too small|Kernel size can't be"
-    r"|only batches of spatial|number of channels in input|doesn't match the broadcast shape|same number of dimensions"
-    r"|embedding dimension of|Dimension out of range|stack expects each tensor|sizes don't match|Expected input to be"
-    r"|target tensor expected|weight tensor should be defined|more than 1 spatial element",
+_CODES = {
+    Wording.DISTRIBUTION: "invalid-distribution",
+    Wording.BATCH_OF_ONE: "batch-of-one",
+    Wording.INDEX: "target-out-of-range",
+    Wording.DEVICES: "device-mismatch",
+    Wording.TYPES: "dtype-mismatch",
+    Wording.SHAPES: "shape-mismatch",
 }
 
 # %% ../../../../nbs/core/checks/crashes/complaints.ipynb #6fd81982
-def _names_two_devices(text: str) -> bool:
-    types = re.search(r"[Ii]nput type \((\S+)\) and \w+ type \((\S+)\)", text)
+def _names_two_devices(error: BaseException) -> bool:
+    types = says(error, Wording.CONVOLUTION_TYPES)
     devices = [re.findall("cuda|mps|xpu|xla|hpu", name.lower()) for name in types.groups()] if types else [[], []]
     return devices[0] != devices[1]
 
 
 def complaint(error: BaseException) -> str | None:
     "The code that the message of `error` stands for, if it is a known one."
-    if _names_two_devices(str(error)):
+    if _names_two_devices(error):
         return "device-mismatch"
-    return next((code for code, wording in _WORDING.items() if re.search(wording, str(error))), None)
+    return next((code for wording, code in _CODES.items() if says(error, wording)), None)

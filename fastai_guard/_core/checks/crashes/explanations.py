@@ -6,7 +6,6 @@
 __all__ = ['known_complaint']
 
 # %% ../../../../nbs/core/checks/crashes/explanations.ipynb #93a51f9b
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import mode
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 
 from ...base.errors import frames_of
 from ...base.findings import Finding, listed
+from ...base.wording import Wording, says
 from .batch_of_one import lone_row
 from .complaints import complaint
 from .distributions import invalid_distribution
@@ -82,7 +82,7 @@ def _shape(scene: Scene) -> Finding:
 
 # %% ../../../../nbs/core/checks/crashes/explanations.ipynb #c397fa17
 def _dtype(scene: Scene) -> Finding:
-    if "unsafe to autocast" in str(scene.error):
+    if says(scene.error, Wording.UNSAFE_TO_AUTOCAST):
         fix = "Remove the sigmoid from the end of the model, and use BCEWithLogitsLossFlat() as the loss."
         return scene.finding("dtype-mismatch", "BCELoss cannot be used with mixed precision.", fix)
     kinds = dict.fromkeys(str(t.dtype).removeprefix("torch.") for t in (scene.given | scene.own).values())
@@ -98,7 +98,7 @@ def _label(scene: Scene, labels: Tensor) -> Finding | None:
     scores = next((scope["input"] for scope in scopes if "input" in scope), scene.learn.pred)
     if not isinstance(scores, Tensor) or scores.ndim < 2:
         return None
-    named = re.search(r"(?:Target|index) (-?\d+) is out of bounds", str(scene.error))
+    named = says(scene.error, Wording.NAMED_INDEX)
     bad = labels == int(named[1]) if named else (labels < 0) | (labels >= scores.shape[1])
     return out_of_range(scene.learn, Labels(labels, bad, scores.shape[1])) if bad.any() else None
 

@@ -7,7 +7,6 @@ __all__ = ['layer_shape_fix', 'layer_dtype_fix']
 
 # %% ../../../../nbs/core/checks/crashes/layer_advice.ipynb #1a739bbf
 import math
-import re
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +15,7 @@ from torch import nn
 from ...base.findings import counted
 from ...base.tensors import tensors_in
 from ...base.upstream import NormLayer
+from ...base.wording import Wording, says
 from .scene import Scene
 
 # %% ../../../../nbs/core/checks/crashes/layer_advice.ipynb #dbccef53
@@ -48,7 +48,7 @@ def _convolution_fix(channels: int, axes: int, shape: Sequence[int]) -> str:
 def layer_shape_fix(scene: Scene) -> str:
     "What makes the shapes fit in a layer, if the evidence tells."
     layer, shape = scene.module, next((t.shape for t in scene.given.values()), ())
-    if re.search("Output size is too small|Kernel size can't be", str(scene.error)):
+    if says(scene.error, Wording.INPUT_TOO_SMALL):
         return "Use larger inputs, or fewer layers that shrink them."
     if isinstance(layer, nn.Linear) and shape:
         return _linear_fix(layer, shape)

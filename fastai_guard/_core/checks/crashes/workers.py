@@ -6,19 +6,19 @@
 __all__ = ['is_dead_worker', 'worker_died']
 
 # %% ../../../../nbs/core/checks/crashes/workers.ipynb #99224dcb
-import re
 from collections.abc import Iterator
 
 from ...base.errors import frames_of, with_causes
 from ...base.findings import Finding, noted
 from ...base.origins import package_of
+from ...base.wording import Wording, says
 from ..moments import Crash
 from ..registry import check
 
 # %% ../../../../nbs/core/checks/crashes/workers.ipynb #b3c2a566
 def _report_of_death(error: BaseException) -> str:
     "What PyTorch said of the worker, in `error` or in one that led to it."
-    said = (re.search(r"DataLoader worker \(pid[^.\n]*", str(each)) for each in reversed(with_causes(error)))
+    said = (says(each, Wording.WORKER_DIED) for each in reversed(with_causes(error)))
     return next((match[0] for match in said if match), "")
 
 

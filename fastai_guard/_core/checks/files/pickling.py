@@ -19,6 +19,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import nn
 
+from ...base.errors import error_text
 from ...base.findings import Finding
 from ...base.upstream import hook_tables
 from ..moments import Moment
@@ -103,7 +104,7 @@ def cannot_be_pickled(at: ExportFailed) -> Iterator[Finding]:
     code, culprit = next(reversed(way.items()))
     lines = [
         f"The learner cannot be exported: {code} ({type(culprit).__name__}) cannot be pickled.",
-        f"Python said: {str(at.error)[:200]}",
+        error_text(at.error),
         "nothing was written, and the learner is unchanged",
     ]
     yield Finding(

@@ -18,6 +18,7 @@ from torch import Tensor
 from ...base.errors import frames_of
 from ...base.findings import counted
 from ...base.origins import package_of
+from ...base.wording import Wording, says
 from ..crashes.scene import Scene
 from fastai_guard._core.checks.loss.kinds import (
     LossKind,
@@ -159,7 +160,7 @@ def _wrong_axis(pair: Pair) -> Advice | None:
 
 # %% ../../../../nbs/core/checks/loss/advice.ipynb #01a074b8
 def _class_weights(pair: Pair) -> Advice | None:
-    if "weight tensor should be defined" not in str(pair.scene.error) or (axis := class_axis(pair)) is None:
+    if not says(pair.scene.error, Wording.CLASS_WEIGHTS) or (axis := class_axis(pair)) is None:
         return None
     learn, outputs = pair.scene.learn, pair.pred.shape[axis]
     if (wanted := outputs_for_data(learn)) not in (0, outputs):

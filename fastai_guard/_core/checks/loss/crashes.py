@@ -16,11 +16,12 @@ from fastai.callback.rnn import RNNCallback
 from fastai.learner import AvgSmoothLoss, Learner
 from torch import Tensor
 
-from ...base.errors import failed_callback, frames_of, is_refused_call
+from ...base.errors import error_text, failed_callback, frames_of
 from ...base.findings import Finding, counted, noted
 from ...base.tensors import is_finite, tensors_in
+from ...base.wording import Wording, is_refused_call, says
 from ..crashes.complaints import complaint
-from ..crashes.scene import is_in_loss, loss_scene, original_message
+from ..crashes.scene import is_in_loss, loss_scene
 from .advice import Pair, is_whole, pair_of
 from .kinds import loss_kind
 from ..moments import Crash, FirstStep
@@ -84,7 +85,7 @@ def not_three_outputs(at: Crash) -> Iterator[Finding]:
     if isinstance(pred, Tensor):
         fix = "learn.remove_cbs([RNNCallback, RNNRegularizer])  # a model with one output needs neither"
     finding = Finding("output-mismatch", "error", fact, {"output": type(pred).__name__}, fix)
-    yield noted(finding, f"the model returns a {type(pred).__name__}", original_message(at.error))
+    yield noted(finding, f"the model returns a {type(pred).__name__}", error_text(at.error))
 
 # %% ../../../../nbs/core/checks/loss/crashes.ipynb #a79f0e7d
 @check("target-mismatch")
@@ -120,7 +121,7 @@ def _targets_fix(pair: Pair) -> str:
 @check("output-mismatch", "target-mismatch")
 def not_probabilities(at: Crash) -> Iterator[Finding]:
     "Outputs or targets outside 0 to 1, under `BCELoss`."
-    side = re.search("all elements of (input|target) should be between 0 and 1", str(at.error))
+    side = says(at.error, Wording.NOT_A_PROBABILITY)
     if not (side and is_in_loss(at) and (pair := pair_of(loss_scene(at.learn, at.error)))):
         return
     if side[1] == "input" and is_finite(pair.pred):

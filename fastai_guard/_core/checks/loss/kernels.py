@@ -7,7 +7,6 @@ __all__ = ['Function', 'Screened', 'ScreenedCall', 'KernelShield', 'device_side_
 
 # %% ../../../../nbs/core/checks/loss/kernels.ipynb #136c5d2f
 import math
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...base.findings import Finding, listed
 from ...base.tensors import map_tensors
+from ...base.wording import Wording, says
 from ..moments import Crash
 from ..registry import check
 from ...state import network
@@ -136,7 +136,7 @@ class KernelShield(TorchFunctionMode):
 @check("target-out-of-range")
 def device_side_assert(at: Crash) -> Iterator[Finding]:
     "A kernel's assertion has failed on the GPU."
-    if not re.search("device-side assert", str(at.error)):
+    if not says(at.error, Wording.DEVICE_ASSERT):
         return
     modules = network.modules(at.learn).items()
     tables = {name: m.num_embeddings for name, m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}

@@ -27,6 +27,7 @@ from torch import Tensor
 from ...base.findings import Finding, noted
 from ...base.tensors import plain, tensors_in
 from ...base.upstream import unwrap
+from ...base.wording import Wording, says
 from ..learning.baseline import sample_of
 from .calls import KINDS, Criterion, Kind, LossComputed
 from .last_step import Bounds, ends_in_head, output_bounds
@@ -189,7 +190,7 @@ def quantities_as_classes(at: TargetsSeen) -> Iterator[Finding]:
 @check("target-mismatch")
 def quantity_without_class(at: Crash) -> Iterator[Finding]:
     "The crash of a loader at a number that is not among the classes."
-    if isinstance(at.error, KeyError) and "was not included in the training dataset" in str(at.error):
+    if isinstance(at.error, KeyError) and says(at.error, Wording.UNKNOWN_LABEL):
         for finding in read_as_classes(at.learn, has_new_number=True):
             yield noted(finding, "a validation item has a number that is not among them", severity="error")
 

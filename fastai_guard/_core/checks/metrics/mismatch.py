@@ -9,7 +9,6 @@ __all__ = ['MOST_CLASSES', 'class_axis', 'is_binary', 'fitting_metric', 'is_fast
 
 # %% ../../../../nbs/core/checks/metrics/mismatch.ipynb #88f5d4ac
 import inspect
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from traceback import walk_tb
@@ -33,10 +32,12 @@ from fastai.metrics import (
 from fastcore.basics import detuplify
 from torch import Tensor, nn
 
+from ...base.errors import error_text
 from ...base.findings import Finding, noted
 from ...base.origins import is_fastais, unpartial
 from ...base.tensors import is_finite, plain, tensors_in
 from ...base.upstream import memory_address
+from ...base.wording import is_out_of_memory
 from ..loss.calls import TorchCall, crossed, memory_from
 from ..loss.last_step import Bounds
 from ..loss.targets import AS_CLASSES, whole_number_column
@@ -222,8 +223,7 @@ def _other_options(metric: Metric, pred: Tensor, y: Tensor) -> str:
 def crashed_metric(learn: Learner, metric: Metric, error: Exception) -> Finding:
     "The finding for `metric`, which has raised `error` on the learner's present batch."
     pred, y, fix = learn.pred, learn.y, ""
-    text = re.sub(r"Exception occured in .*?:\s+", "", str(error))  # fastai's preamble
-    notes = [f"{type(error).__name__}: {' '.join(text.split())[:300]}"]
+    notes = [error_text(error)]
     if isinstance(pred, Tensor) and isinstance(y, Tensor):
         if is_fastais_metric(metric):
             fix = _wrongly_given(learn, metric, pred, y) or _other_options(metric, pred, y)
@@ -264,7 +264,7 @@ def has_finite_input(learn: Learner, metric: Metric) -> bool:
 
 def is_out_of_resources(error: Exception) -> bool:
     "Whether `error` comes from the machine's memory or files."
-    return isinstance(error, MemoryError | OSError) or "out of memory" in str(error)
+    return isinstance(error, MemoryError | OSError) or is_out_of_memory(error)
 
 
 @check("metric-mismatch")

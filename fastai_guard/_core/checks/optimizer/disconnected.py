@@ -20,6 +20,7 @@ from ...base.errors import frames_of
 from ...base.findings import Fault, Finding, listed
 from ...base.origins import unpartial
 from ...base.upstream import unwrap
+from ...base.wording import Wording, says
 from ..moments import Crash, FirstStep, WithoutBatch, WithoutGradients
 from .wiring import outside_tensors_have_gradients, split
 from ..registry import check
@@ -88,7 +89,7 @@ def holds_no_parameter(at: WithoutGradients) -> Iterator[Fault]:
 @check("optimizer-disconnected")
 def scaler_found_no_gradient(at: Crash) -> Iterator[Fault]:
     "Under mixed precision the loss scaler is the first to notice."
-    if "No inf checks were recorded for" in str(at.error):
+    if says(at.error, Wording.NO_INF_CHECKS):
         yield no_parameter_has_gradient(at.learn)
 
 # %% ../../../../nbs/core/checks/optimizer/disconnected.ipynb #7e79820b

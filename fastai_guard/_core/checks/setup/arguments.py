@@ -16,11 +16,12 @@ from fastai.losses import BCELossFlat, L1LossFlat, MSELossFlat
 from fastai.optimizer import OptimWrapper
 from fastai.tabular.core import Tabular
 
-from ...base.errors import failed_callback, frames_of, is_refused_call
+from ...base.errors import error_text, failed_callback, frames_of
 from ...base.findings import Finding, counted, listed, noted
 from ...base.origins import unpartial
 from ...base.upstream import OPTIMIZER_FLAGS, unwrap
-from ..crashes.scene import is_in_loss, original_message
+from ...base.wording import Wording, is_refused_call, says
+from ..crashes.scene import is_in_loss
 from ..loss.kinds import data_kind
 from ..moments import Crash
 from ..registry import check
@@ -29,7 +30,7 @@ from ...state import network
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #adffd119
 def bad_argument(at: Crash, argument: str, fact: str, fix: str) -> Finding:
     "The finding for a crash that `argument` has caused."
-    return noted(Finding("argument-mismatch", "error", fact, {"argument": argument}, fix), original_message(at.error))
+    return noted(Finding("argument-mismatch", "error", fact, {"argument": argument}, fix), error_text(at.error))
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #a0dfa5c3
 def _has_fastais_flags(opt: object) -> bool:
@@ -96,7 +97,7 @@ def unusable_loss(at: Crash) -> Iterator[Finding]:
         yield bad_argument(
             at, "loss_func", f"loss_func is {loss!r}, not a function.", fix if data_kind(at.learn) else ""
         )
-    elif "has no attribute 'clone'" in str(at.error):
+    elif says(at.error, Wording.LOSS_NOT_A_TENSOR):
         fact = f"The loss function returns a {type(at.learn.loss_grad).__name__}, not a tensor."
         yield bad_argument(at, "loss_func", fact, "Make it return one tensor, without .item() or .numpy().")
 
@@ -104,7 +105,7 @@ def unusable_loss(at: Crash) -> Iterator[Finding]:
 @check("argument-mismatch")
 def loss_not_reduced(at: Crash) -> Iterator[Finding]:
     "A loss with a value for each row."
-    if at.stage == "backward" and "grad can be implicitly created only for scalar outputs" in str(at.error):
+    if at.stage == "backward" and says(at.error, Wording.LOSS_NOT_REDUCED):
         fact = f"The loss has the shape {tuple(at.learn.loss.shape)}, and training needs one number."
         has_option = getattr(network.users_loss(at.learn), "reduction", None) == "none"
         fix = "learn.loss_func.reduction = 'mean'" if has_option else "Make the loss function end with .mean()"

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ...base.errors import failed_callback
 from ...base.findings import Finding, listed
 from ...base.tensors import tensors_in
+from ...base.wording import Wording, says
 from ..crashes.scene import is_in_loss
 from ..loss.kinds import loss_kind
 from ..moments import Crash
@@ -82,7 +83,7 @@ def cannot_mix(at: Crash) -> Iterator[Finding]:
 def loss_without_reduction(at: Crash) -> Iterator[Finding]:
     "A loss that has `y_int`, and cannot give MixUp the loss of each row."
     mixer = getattr(at.learn.loss_func, "__self__", None)
-    if isinstance(mixer, MixHandler) and is_in_loss(at) and "keyword argument 'reduction'" in str(at.error):
+    if isinstance(mixer, MixHandler) and is_in_loss(at) and says(at.error, Wording.NO_REDUCTION_ARGUMENT):
         fact = (
             f"{type(mixer).__name__} asks the loss for each row's value with reduction='none', which it does not take."
         )
