@@ -1,10 +1,11 @@
 """Runs whose checkpoints are kept in tests/data, as each version of the format wrote them. Never write those again.
 
-`python released_runs.py FOLDER` breaks each run off under FOLDER. The data are exact in binary, so that their hashes
-are the same on every machine.
+`python released_runs.py FOLDER NAME...` breaks those runs off under FOLDER. The data are exact in binary, so that
+their hashes are the same on every machine.
 """
 
 import contextlib
+import math
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from fastai.callback.progress import CSVLogger, ProgressCallback
 from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.metrics import mae
-from fastai.optimizer import ranger
+from fastai.optimizer import SGD, ranger
 from fastai.tabular.core import Categorify
 from fastai.tabular.data import TabularDataLoaders
 from fastai.tabular.learner import tabular_learner
@@ -75,7 +76,40 @@ def class_weights(*cbs):
 
 RUNS = {run.__name__: run for run in (fine_tune, mixed_precision, tabular, class_weights)}
 
+
+def recovering(cbs, x, lr, model=lambda: nn.Linear(2, 1)):
+    xy, options = (x, torch.arange(32.0).view(32, 1) / 32), dict(loss_func=nn.MSELoss(), opt_func=SGD)
+    learn = make(model, xy, dict(bs=4, n_train=24), guard=dict(recover=True), cbs=cbs, **options)
+    learn.fit(12, lr)
+    return learn
+
+
+def lowered_rate(*cbs):
+    return recovering(cbs, torch.arange(64.0).view(32, 2) / 64, 8.0)
+
+
+def wild_batch(*cbs):
+    x = torch.arange(64.0).view(32, 2) / 64
+    x[5] = 2.0**20
+    return recovering(cbs, x, 0.125)
+
+
+def at_most_two_rows(x):
+    if len(x) > 2:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    return x
+
+
+def bad_row_in_parts(*cbs):
+    x = torch.arange(64.0).view(32, 2) / 64
+    x[5, 0] = math.nan
+    return recovering(cbs, x, 0.125, lambda: nn.Sequential(nn.Linear(2, 1), Apply(at_most_two_rows)))
+
+
+RECOVERED_RUNS = {run.__name__: run for run in (lowered_rate, wild_batch, bad_row_in_parts)}
+
 if __name__ == "__main__":
-    for name, run in RUNS.items():
+    for name in sys.argv[2:]:
+        stop = raise_once("after_loss", 9 if name in RUNS else 57, SystemExit())
         with contextlib.suppress(SystemExit):
-            run(CheckpointCB(Path(sys.argv[1], name), every_steps=3, keep=1), raise_once("after_loss", 9, SystemExit()))
+            (RUNS | RECOVERED_RUNS)[name](CheckpointCB(Path(sys.argv[1], name), every_steps=3, keep=1), stop)

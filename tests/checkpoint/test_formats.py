@@ -9,7 +9,7 @@ import torch
 from fastai.metrics import mae, mse
 from kit import codes, fails_with, make, weights
 
-from checkpoint.released_runs import RUNS, fine_tune, small
+from checkpoint.released_runs import RECOVERED_RUNS, RUNS, fine_tune, small
 from fastai_guard import CheckpointCB
 
 DATA = Path(__file__).parents[1] / "data"
@@ -37,6 +37,17 @@ def test_a_released_run_resumes_and_is_then_passed_over(version, name, capsys):
         assert_same_result(learn, expected)
         assert codes(learn) - codes(expected) <= {"fit-already-done"}
     assert capsys.readouterr().out.count("epoch 1, after batch 3") == 1
+
+
+@pytest.mark.parametrize("name", RECOVERED_RUNS)
+def test_a_released_run_goes_on_with_the_actions_of_recovery(name, capsys):
+    expected = RECOVERED_RUNS[name]()
+    shutil.copytree(DATA / "version-2" / name, "models/run")
+    learn = RECOVERED_RUNS[name](CheckpointCB("run"))
+    assert_same_result(learn, expected)
+    assert "epoch 9, after batch 3" in capsys.readouterr().out
+    assert [hypers["lr"] for hypers in learn.opt.hypers] == pytest.approx([h["lr"] for h in expected.opt.hypers])
+    assert "out-of-memory" not in codes(learn), "it knows the size of a part, and need not find it again"
 
 
 @pytest.mark.parametrize("version", VERSIONS)

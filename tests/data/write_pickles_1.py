@@ -1,4 +1,4 @@
-"Write pickles-0.1.0.pkl. It was run on commit d2dfcb7, and the file is never written again."
+"Write pickles-1.pkl. It was run on commit d2dfcb7, and the file is never written again."
 
 import math
 import pickle
@@ -20,4 +20,4 @@ things = {
     "guard": guard,
     "checkpoint": CheckpointCB("run", every_steps=3, keep=1),
 }
-Path(__file__).with_name("pickles-0.1.0.pkl").write_bytes(pickle.dumps(things))
+Path(__file__).with_name("pickles-1.pkl").write_bytes(pickle.dumps(things))
