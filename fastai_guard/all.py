@@ -6,8 +6,6 @@
 __all__ = ['GuardCB', 'CheckpointCB', 'Snapshot', 'Finding', 'Report', 'GuardError', 'GuardWarning']
 
 # %% ../nbs/core/all.ipynb #c478db0f
-import sys as _sys
-
 from ._core.base.findings import Finding, GuardError, GuardWarning
 from ._core.base.report import Report
 from ._core.checkpoint.callback import CheckpointCB
@@ -18,11 +16,11 @@ from ._core.state.snapshot import Snapshot
 _all_ = ["GuardCB", "CheckpointCB", "Snapshot", "Finding", "Report", "GuardError", "GuardWarning"]
 
 # %% ../nbs/core/all.ipynb #54cb9905
+from ._core.checkpoint.migrations import pickles as _pickles  # noqa: F401
 from ._core.diagnosis import check_data as _check_data  # noqa: F401
 from ._core.diagnosis import diagnose as _diagnose  # noqa: F401
 from ._core.diagnosis import snapshot as _snapshot  # noqa: F401
 from ._core.guard.patches import fitting as _fitting  # noqa: F401
-from ._core.guard.patches import get_preds as _get_preds  # noqa: F401
 from ._core.guard.patches import loading as _loading  # noqa: F401
 from ._core.guard.patches import optimizer as _optimizer  # noqa: F401
 from ._core.guard.patches import predicting as _predicting  # noqa: F401
@@ -34,5 +32,5 @@ from ._core.sweep import tune_lr as _tune_lr  # noqa: F401
 _import_checks()
 
 # %% ../nbs/core/all.ipynb #a41fcb24
-for _module in ("fastai_guard._core.findings", "fastai_guard._core.callback"):
-    _sys.modules[_module] = _sys.modules[__name__]
+for _public in (GuardCB, CheckpointCB, Snapshot, Finding, Report, GuardError, GuardWarning):
+    _public.__module__ = "fastai_guard"

@@ -19,7 +19,7 @@ def unpartial(f: Any) -> Any:
     "The function behind `f`, if that is a `partial`."
     return getattr(f, "func", f)
 
-
+# %% ../../../nbs/core/base/origins.ipynb #ab85a1a0
 def is_fastais(thing: object) -> bool:
     "Whether a function or a class comes with fastai."
     return str(getattr(thing, "__module__", "")).startswith("fastai.")

@@ -17,19 +17,7 @@ from .findings import Finding, counted, fact_of
 from .options import require_count
 
 # %% ../../../nbs/core/base/report.ipynb #9778a8d6
-_COLUMNS = ("group", "tensors", "values", "trainable", "device", "learning rate")
-
-
 _COLOURS = {"error": "#d9534f", "warning": "#e0a030", "repaired": "#4a9e5c"}
-
-
-def _text_table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
-
-
-def _html_row(cells: Sequence[str], tag: str) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _html_finding(finding: Finding) -> str:
@@ -39,26 +27,6 @@ def _html_finding(finding: Finding) -> str:
         lines.append(f'fix: <code style="white-space:pre-wrap">{escape(finding.fix)}</code>')
     style = f"border-left:4px solid {_COLOURS[finding.severity]};padding:.2em .8em;margin:.6em 0"
     return f'<div style="{style}">{"<br>".join(lines)}</div>'
-
-# %% ../../../nbs/core/base/report.ipynb #58038cd4
-def _headline(findings: Sequence[Finding]) -> str:
-    if not findings:
-        return "No faults found."
-    names_items = any(finding.evidence.get("items") for finding in findings)
-    hint = " The report's bad_items lists every item, and its show_items() draws them." if names_items else ""
-    return f"{counted(len(findings), 'finding')}.{hint}"
-
-
-def _as_text(findings: Sequence[Finding], groups: Sequence[Sequence[str]], scope: Sequence[str]) -> str:
-    table = [_text_table([_COLUMNS, *groups])] if groups else []
-    return "\n\n".join([_headline(findings), *(f"{f.severity}: {f}" for f in findings), *scope, *table])
-
-
-def _as_html(findings: Sequence[Finding], groups: Sequence[Sequence[str]], scope: Sequence[str]) -> str:
-    rows = "".join(_html_row(row, "td") for row in groups)
-    table = f"<table><thead>{_html_row(_COLUMNS, 'th')}</thead><tbody>{rows}</tbody></table>" if rows else ""
-    sentences = "".join(f"<p>{escape(sentence)}</p>" for sentence in scope)
-    return f"<div><p><b>{_headline(findings)}</b></p>{''.join(map(_html_finding, findings))}{sentences}{table}</div>"
 
 # %% ../../../nbs/core/base/report.ipynb #1f619ba7
 _ITEM_COLUMNS = ["split", "position", "item", "code", "problem"]
@@ -74,28 +42,20 @@ def _item_rows(finding: Finding) -> Iterator[tuple[str, int, Hashable, str, str]
     for position, name, problem in zip(positions, names, problems, strict=True):
         yield split, position, name, finding.code, problem
 
-
-def _show_items(items: pd.DataFrame, drawers: Mapping[str, Drawer], max_n: int) -> None:
-    require_count("max_n", max_n)
-    if items.empty:
-        print("No finding names an item.")
-        return
-    display_df(items := items.head(max_n))
-    for split, draw in drawers.items():
-        draw(items[items["split"] == split])
-
 # %% ../../../nbs/core/base/report.ipynb #eb3f2d50
+_GROUP_COLUMNS = ["group", "tensors", "values", "trainable", "device", "learning rate"]
+
+
 class Report:
     "What the guard found. Loop over it for the `Finding`s, print it, or show it in a notebook."
 
-    _scope: Sequence[str] = ()  # Sentences on what was and was not checked
     _drawers: Mapping[str, Drawer] = MappingProxyType({})  # By split
 
     def __init__(
         self,
         findings: Iterable[Finding] = (),
         groups: Iterable[Sequence[object]] = (),
-        scope: Iterable[str] = (),
+        scope: Iterable[str] = (),  # Sentences on what was and was not checked
         drawers: Mapping[str, Drawer] = _drawers,
     ) -> None:
         self._findings, self._scope = list(findings), list(scope)
@@ -123,10 +83,23 @@ class Report:
         max_n: int = 9,  # The most items to show
     ) -> None:
         "List the first of the `bad_items`, and draw those that can be read as `show_batch` would."
-        _show_items(self.bad_items, self._drawers, max_n)
+        require_count("max_n", max_n)
+        if (items := self.bad_items.head(max_n)).empty:
+            return print("No finding names an item.")
+        display_df(items)
+        for split, draw in self._drawers.items():
+            draw(items[items["split"] == split])
+
+    def _headline(self) -> str:
+        hint = " The report's bad_items lists every item, and its show_items() draws them."
+        names_items = any(finding.evidence.get("items") for finding in self)
+        return f"{counted(len(self), 'finding')}.{hint if names_items else ''}" if self else "No faults found."
 
     def __repr__(self) -> str:
-        return _as_text(self._findings, self._groups, self._scope)
+        table = [pd.DataFrame(self._groups, columns=_GROUP_COLUMNS).to_string(index=False)] if self._groups else []
+        return "\n\n".join([self._headline(), *(f"{f.severity}: {f}" for f in self), *self._scope, *table])
 
     def _repr_html_(self) -> str:
-        return _as_html(self._findings, self._groups, self._scope)
+        table = pd.DataFrame(self._groups, columns=_GROUP_COLUMNS).to_html(index=False) if self._groups else ""
+        parts = [*map(_html_finding, self), *(f"<p>{escape(sentence)}</p>" for sentence in self._scope), table]
+        return f"<div><p><b>{self._headline()}</b></p>{''.join(parts)}</div>"

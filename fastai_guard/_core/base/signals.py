@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 class Terminated(BaseException):
     "A signal is about to end the process."
 
-
+# %% ../../../nbs/core/base/signals.ipynb #e3deed5f
 T = TypeVar("T")
 
 

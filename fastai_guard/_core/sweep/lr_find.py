@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #16efe1bd
-import inspect
 from collections import namedtuple
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +22,7 @@ from fastcore.basics import patch, tuplify
 from fastcore.foundation import L
 
 from ..base.options import require_count
-from ..fit.wrapping import around
+from ..fit.wrapping import around, by_name, defaults_of
 from ..guard.patches.fitting import instead_of_fit
 from ..state.callbacks import own_cbs
 from .curve import Curve, Finder, measure_curve
@@ -111,11 +110,8 @@ def _lr_find(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs:
     if not own_cbs(learn):
         vars(vars(learn).get("recorder", learn)).pop(_SWEEP, None)
         return stock(learn, *args, **kwargs)
-    signature = inspect.signature(stock)  # a patch may take `*args`, where `safe_lr_find` has fastai's names
-    signature = signature if "start_lr" in signature.parameters else inspect.signature(Learner.safe_lr_find)
-    bound = signature.bind(learn, *args, **kwargs)
-    bound.apply_defaults()
-    given = SimpleNamespace(**bound.arguments)
+    usual = defaults_of(Learner.safe_lr_find)  # fastai's defaults, for a patch that takes `*args`
+    given = SimpleNamespace(**usual | defaults_of(stock) | by_name(stock, "lr_find", args, kwargs))
     finder = Finder(given.start_lr, given.end_lr, given.num_it, given.stop_div)
     result, curve = _sweep(learn, finder, given.suggest_funcs, None, fewest=1)
     _leave_as_fastai_does(learn, curve, finder.hps)

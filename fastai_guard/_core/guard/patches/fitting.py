@@ -6,7 +6,6 @@
 __all__ = ['Substitute', 'instead_of_fit']
 
 # %% ../../../../nbs/core/guard/patches/fitting.ipynb #a3fe4c8c
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -24,21 +23,12 @@ from ...checks.setup import freezing
 from ...fit.call import Call, calls, registered
 from ...fit.callback import SupervisingCallback, guards_of, is_own, own_cbs_added
 from ...fit.supervisor import Fit, running
-from ...fit.wrapping import around, wrap_again
+from ...fit.wrapping import around, by_name, wrap_again
 from ..moments.crashes import explain
 from ...state.callbacks import own_cbs
 from ...state.optimizers import copy_hypers
 
 # %% ../../../../nbs/core/guard/patches/fitting.ipynb #3740988d
-_POSITIONAL = {  # fastai's names, for a patch that takes `*args`
-    "fit": "n_epoch lr wd cbs reset_opt start_epoch",
-    "fit_one_cycle": "n_epoch lr_max div div_final pct_start wd moms cbs reset_opt start_epoch",
-    "fit_flat_cos": "n_epoch lr div_final pct_start wd cbs reset_opt start_epoch",
-    "fit_sgdr": "n_cycles cycle_len lr_max cycle_mult cbs reset_opt wd start_epoch",
-    "fine_tune": "epochs base_lr freeze_epochs lr_mult pct_start div",
-}
-
-
 def _bound(name: str, stock: Callable[..., Any], learn: Learner, args: tuple, kwargs: dict) -> dict[str, Any] | None:
     "The arguments by name, if one of the package's callbacks is involved. An iterator in `kwargs` becomes a list."
     if isinstance(kwargs.get("cbs"), Iterable):
@@ -48,10 +38,7 @@ def _bound(name: str, stock: Callable[..., Any], learn: Learner, args: tuple, kw
     ]
     if own_cbs(learn) or any(map(is_own, given)):
         with suppress(TypeError):  # fastai will say what is wrong
-            _, *parameters = inspect.signature(stock).bind(learn, *args, **kwargs).signature.parameters.values()
-            has_names = all(p.kind is not p.VAR_POSITIONAL for p in parameters)
-            names = [p.name for p in parameters] if has_names else _POSITIONAL[name].split()
-            return dict(zip(names, args, strict=False), **kwargs)
+            return by_name(stock, name, args, kwargs)
     return None
 
 # %% ../../../../nbs/core/guard/patches/fitting.ipynb #4a699755

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from fastai.learner import Learner, replacing_yield
+from fastai.learner import Learner
 from fastai.torch_core import get_model
 from fastcore.basics import noop
 from torch import nn
@@ -22,6 +22,7 @@ from torch import nn
 from ...base.findings import GuardError, noted
 from ...base.origins import is_fastais
 from ...base.signals import to_the_end
+from ...base.upstream import state_metadata
 from ...checks.files.saved_models import LoadFailed, WeightsLoaded, misfits
 from ...checks.moments import Loaded, WithoutBatch
 from ...checks.optimizer import loaded
@@ -30,8 +31,8 @@ from ...checks.setup import freezing
 from ...fit.callback import guards_of, reporter_of
 from ...fit.files import note_loaded
 from ...fit.supervisor import running
-from ...fit.wrapping import around_each
-from .saving import NOTE, explain_failure, intercepted, state_metadata
+from ...fit.wrapping import around_each, intercepted, replaced
+from .saving import NOTE, explain_failure
 from ...items.preparation import Preparation
 from ...state import capture, network
 from ...state.capture import Capture
@@ -63,7 +64,7 @@ class _WeightsListener:
                 explain_failure(LoadFailed(learn, self.file, found, self.code, self.saved), error, reporter_of(learn))
             raise
 
-
+# %% ../../../../nbs/core/guard/patches/loading.ipynb #55145a7a
 def _way_back(learn: Learner, module: nn.Module) -> Capture | None:
     try:
         return Capture(learn, Scope([module, *network.scripted_tensors(learn)], datasets(learn)), gradients=False)
@@ -72,10 +73,11 @@ def _way_back(learn: Learner, module: nn.Module) -> Capture | None:
         reporter_of(learn).report([noted(error.findings[0], outcome, severity="warning")])
         return None
 
-# %% ../../../../nbs/core/guard/patches/loading.ipynb #55145a7a
+# %% ../../../../nbs/core/guard/patches/loading.ipynb #0cc0c4b6
 @contextmanager
 def _weights_watched(learn: Learner, file: object, module: nn.Module, code: str) -> Iterator[None]:
     "A block that loads `file` into `module`. Afterwards, what is wrong with that file is reported."
+    file = learn.path / learn.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
     listener, reporter = _WeightsListener(learn, file, module, code), reporter_of(learn)
     is_on = reporter.guards and reporter.wants("load-mismatch")
     with intercepted(module, "load_state_dict", listener) if is_on else nullcontext():
@@ -112,7 +114,7 @@ def _check_loaded(learn: Learner) -> None:
 def _optimizer_watched(learn: Learner) -> Iterator[None]:
     is_guarded, is_temporary = bool(guards_of(learn)), learn.opt is None
     if is_temporary and is_guarded and any(freezing.all_frozen(WithoutBatch(learn))):
-        with contextmanager(replacing_yield)(learn, "opt", SimpleNamespace(load_state_dict=noop)):
+        with replaced(learn, "opt", SimpleNamespace(load_state_dict=noop)):
             yield
         return
     with ExitStack() as on_failure:
@@ -128,10 +130,6 @@ def _optimizer_watched(learn: Learner) -> Iterator[None]:
         _check_loaded(learn)
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #5375188b
-def _path(learn: Learner, file: object) -> object:
-    return learn.path / learn.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
-
-
 @around_each("load")
 def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     fit, file = running.get(id(learn)), args[0] if args else kwargs.get("file")
@@ -139,7 +137,7 @@ def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: An
         return learn
     if learn.opt is not None and "load_state_dict" in vars(learn.opt):  # a subclass's load is calling its parent's
         return stock(learn, *args, **kwargs)
-    with _weights_watched(learn, _path(learn, file), get_model(learn.model), "learn.model"), _optimizer_watched(learn):
+    with _weights_watched(learn, file, get_model(learn.model), "learn.model"), _optimizer_watched(learn):
         return stock(learn, *args, **kwargs)
 
 
@@ -147,5 +145,5 @@ def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: An
 def _load_encoder(stock: Callable[..., Any], learn: Learner, /, file: object, *args: Any, **kwargs: Any) -> Any:
     encoder = get_model(learn.model)[0]
     code = "learn.model[0].module" if hasattr(encoder, "module") else "learn.model[0]"
-    with _weights_watched(learn, _path(learn, file), getattr(encoder, "module", encoder), code):
+    with _weights_watched(learn, file, getattr(encoder, "module", encoder), code):
         return stock(learn, file, *args, **kwargs)
