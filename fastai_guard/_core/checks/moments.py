@@ -4,18 +4,19 @@
 
 # %% auto #0
 __all__ = ['Moment', 'Setup', 'FitStart', 'EpochStart', 'FirstLoss', 'DetachedLoss', 'FirstStep', 'NoBatches', 'EpochEnd',
-           'Batch', 'BadBatch', 'Crash', 'Frozen', 'Loaded', 'Inspection', 'WithoutBatch', 'WithoutGradients']
+           'BadBatch', 'Crash', 'Frozen', 'Loaded', 'Inspection', 'WithoutBatch', 'WithoutGradients']
 
 # %% ../../../nbs/core/checks/moments.ipynb #d1fd8a4f
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from fastai.learner import Learner
 from torch import Tensor
 
 from ..fit.call import Call
+from ..fit.replay import Batch
 from ..fit.step import Stage
 
 # %% ../../../nbs/core/checks/moments.ipynb #e0c897e3
@@ -67,13 +68,6 @@ class EpochEnd(Moment):
     "An epoch has been trained and validated, and the callbacks have not yet had `after_epoch`."
 
 # %% ../../../nbs/core/checks/moments.ipynb #a1cac1de
-class Batch(NamedTuple):
-    "The inputs and the targets of a batch."
-
-    xb: Sequence[Any]
-    yb: Sequence[Any]
-
-
 @dataclass(frozen=True)
 class BadBatch(Moment):
     "Something in the present batch is NaN or infinite. The model is as it was before the batch."

@@ -9,7 +9,6 @@ __all__ = ['Scene', 'loss_scene', 'is_in_loss', 'scene_of']
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from ...base.tensors import describe, tensors_in
 from ...base.upstream import unwrap
 from ...base.wording import is_out_of_memory
 from ..moments import Crash
-from ...fit.replay import forward, harmless
+from ...fit.replay import Batch, replay
 from ...state import network
 
 # %% ../../../../nbs/core/checks/crashes/scene.ipynb #05146515
@@ -87,12 +86,7 @@ def _callback_scene(learn: Learner, error: BaseException, cb: Callback) -> Scene
 def _without_wrapper(learn: Learner, error: BaseException) -> BaseException:
     if unwrap(learn.model) is learn.model and not type(error).__module__.startswith("torch._dynamo"):
         return error
-    with harmless(learn), torch.no_grad():
-        try:
-            forward(learn, learn.xb)
-        except Exception as original:
-            return original
-    return error
+    return replay(learn, Batch(learn.xb), "pred").error or error
 
 # %% ../../../../nbs/core/checks/crashes/scene.ipynb #abd90578
 def is_in_loss(at: Crash) -> bool:

@@ -69,10 +69,10 @@ def _bad_forward(learn: Learner, raw: Batch, last_good: Batch | None) -> Finding
         return from_input
     xb = map_tensors(lambda t: t.nan_to_num(0, 0, 0) if can_overflow(t) else t, tuple(learn.xb))
     with torch.no_grad():
-        calls, failure = trace(learn, xb, badness)
-    if calls and calls[-1].after:
-        return _bad_module(learn, _origin(calls), xb)
-    message = f"The model's output is not finite.\n{failure or 'it was finite when the batch was run again'}"
+        run = trace(learn, xb, badness)
+    if run.calls and run.calls[-1].after:
+        return _bad_module(learn, _origin(run.calls), xb)
+    message = f"The model's output is not finite.\n{run.failure or 'it was finite when the batch was run again'}"
     return from_input or Finding("nonfinite-activation", "warning", message, {"module": ""})
 
 # %% ../../../../nbs/core/checks/nonfinite/culprits.ipynb #75b0c60d

@@ -15,11 +15,12 @@ from fastai.callback.fp16 import MixedPrecision
 from fastai.learner import Learner
 from torch import Tensor
 
+from ...base.errors import error_text
 from ...base.findings import Finding, noted
 from ...base.tensors import can_overflow, is_finite, map_tensors, tensors_in
 from ...base.upstream import unwrap
 from ..loss.last_step import step_name
-from ...fit.replay import graph_of, harmless
+from ...fit.replay import Batch, Replay, graph_of, harmless, replay
 from ...fit.supervisor import running
 from ...items.positions import locate
 from ...state import network
@@ -63,15 +64,14 @@ def _in_float32(t: Tensor) -> Tensor:
     return t.float() if t.dtype == torch.float16 else t
 
 
-def _needs_float32(learn: Learner, xb: Sequence[Any]) -> bool:
+def _run_in_float32(learn: Learner, xb: Sequence[Any]) -> Replay | None:
+    "The batch run again in float32. `None` if the fit does not use float16."
     model, device = unwrap(learn.model), network.model_device(learn).type
     halves = {n: t.float() for n, t in [*model.named_parameters(), *model.named_buffers()] if t.dtype == torch.float16}
-    with harmless(learn), torch.no_grad():
+    with harmless(learn):  # which enters the fit's autocast
         if not halves and not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16):
-            return False
-        with torch.autocast(device, enabled=False):
-            inputs = map_tensors(lambda t: _in_float32(t).clone(), tuple(xb))
-            return is_finite(torch.func.functional_call(model, halves, inputs) if halves else model(*inputs))
+            return None
+    return replay(learn, Batch(map_tensors(_in_float32, xb)), "pred", halves, autocast=False)
 
 # %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #c37ff9d3
 def _with_large_input(learn: Learner, finding: Finding, xb: Sequence[Any]) -> Finding:
@@ -86,8 +86,10 @@ def _with_large_input(learn: Learner, finding: Finding, xb: Sequence[Any]) -> Fi
 # %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #3836d2f6
 def float16_overflow(learn: Learner, finding: Finding, xb: Sequence[Any]) -> Finding | None:
     "`finding`, with the cause and the fix, if the model's output for `xb` is finite in float32."
-    if not _needs_float32(learn, xb):
+    if (run := _run_in_float32(learn, xb)) is None or not is_finite(run.pred):
         return None
+    if run.error:
+        return noted(finding, f"float16 may be the cause, but the batch fails in float32 ({error_text(run.error)})")
     note = "this is a float16 overflow: its largest number is 65,504, and in float32 the output is finite"
     fix = "learn.to_fp32()  # or learn.to_fp32().to_bf16(), which has float32's range, if the GPU supports it"
     if not any(isinstance(cb, MixedPrecision) for cb in learn.cbs):

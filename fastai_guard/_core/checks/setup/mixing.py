@@ -23,15 +23,15 @@ from ..loss.kinds import loss_kind
 from ..moments import Crash
 from ..registry import check
 from .arguments import bad_argument
-from ...fit.replay import forward, harmless
+from ...fit.replay import Batch, replay
 from ...state import network
 
 # %% ../../../../nbs/core/checks/setup/mixing.ipynb #eff18435
 def _has_score_for_each_class(learn: Learner) -> bool:
     "Whether the model gives several scores for each target, which makes the targets class numbers."
-    with harmless(learn), torch.no_grad():
-        pred = forward(learn, learn.xb)
-    return isinstance(pred, Tensor) and isinstance(learn.y, Tensor) and pred.numel() > learn.y.numel()
+    if (run := replay(learn, Batch(learn.xb, learn.yb), "pred")).error:
+        raise run.error  # the registry says that the check could not look
+    return isinstance(run.pred, Tensor) and isinstance(learn.y, Tensor) and run.pred.numel() > learn.y.numel()
 
 
 def _y_int_fix(learn: Learner) -> str:

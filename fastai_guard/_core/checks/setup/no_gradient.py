@@ -32,9 +32,9 @@ def _find_cut(learn: Learner) -> tuple[str, str | None]:
         return "gradients are switched off", None
     if _in_graph(learn.pred):
         return "the model's output has one, and the loss function or a callback drops it", "loss_func"
-    calls, failure = trace(learn, learn.xb, _in_graph)
-    if failure:
-        return f"the model's output has none, and {failure}", None
+    calls, error = run = trace(learn, learn.xb, _in_graph)
+    if error:
+        return f"the model's output has none, and {run.failure}", None
     if calls and calls[-1].after:
         return "the model's output has one, and a callback drops it", None
     cuts = [c for c in calls if not c.after and (c.before or _in_graph(list(c.module.parameters())))]
