@@ -35,7 +35,7 @@ class Wording(Enum):
     )
     INDEX = (
         r"Target -?\d+ is out of bounds|index out of range in self|index -?\d+ is out of bounds"
-        r"|Class values must be|is out of bounds: -?\d+, range|embedding_bag: Expected idx"
+        r"|Class values must be|is out of bounds: -?\d+, range|embedding_bag: Expected idx|which is not in the valid range"
     )
     BATCH_OF_ONE = "more than 1 value per channel"
     DISTRIBUTION = "to satisfy the constraint|to be within the support"
