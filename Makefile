@@ -6,14 +6,25 @@ export PATH := $(BIN):$(PATH)
 # fastai orders a table's columns by their hashes, unless it is given `cont_names`.
 NOTEBOOKS = PYTHONHASHSEED=0 OMP_NUM_THREADS=1 $(BIN)/python tools/run_notebooks.py
 
-.PHONY: demo test lint export check-export test-all test-slow test-versions bench scorecard docs outputs
+.PHONY: demo test test-full lint export check-export test-all test-slow test-versions bench scorecard docs manual outputs
 
 demo: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/python tools/demo.py nbs/quickstart.ipynb
 
+# `test` runs the source notebooks, the fault pages, which trigger every code, and a few quick tests of each feature.
+# `test-full` runs whatever is not named here.
+QUICK_NOTEBOOKS = nbs/core nbs/faults
+QUICK_TESTS = $(addprefix tests/, base/test_notebooks.py base/test_registry.py base/test_released.py base/test_upstream.py \
+	checkpoint/test_formats.py checks/test_fixes.py checks/test_no_false_alarms.py diagnosis guard/test_numerics.py \
+	recovery/test_bad_data.py state/test_snapshots.py sweep/test_sweep.py)
+
 test: lint check-export $(VENV)/.has-test
-	$(NOTEBOOKS)
-	$(BIN)/pytest -q -n 2
+	$(NOTEBOOKS) $(QUICK_NOTEBOOKS)
+	$(BIN)/pytest -q -n 2 $(QUICK_TESTS)
+
+test-full: $(VENV)/.has-dev $(VENV)/.has-test
+	$(NOTEBOOKS) $(filter-out $(QUICK_NOTEBOOKS), $(wildcard nbs/*))
+	$(BIN)/pytest -q -n 2 $(addprefix --ignore=, $(QUICK_TESTS))
 
 lint: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -27,7 +38,7 @@ export: $(VENV)/.has-dev
 check-export: $(VENV)/.has-dev
 	$(BIN)/python tools/check_export.py
 
-test-all: test test-slow test-versions
+test-all: test test-full test-slow test-versions
 
 test-slow: $(VENV)/.has-dev $(VENV)/.has-test $(VENV)/.has-models
 	$(BIN)/pytest -q -m slow
@@ -61,8 +72,10 @@ outputs: $(VENV)/.has-dev $(VENV)/.has-test
 	$(BIN)/python tools/tidy_outputs.py
 
 # The site goes to _docs/. The README's links lead to the notebooks.
-docs: $(VENV)/.has-dev $(VENV)/.has-test $(if $(shell command -v quarto),,$(VENV)/bin/quarto)
-	$(BIN)/nbdev-docs
+# `manual` leaves out the pages of the source, which take four fifths of the time.
+manual: PAGES = --skip-folder-re '^core$$|^[_.]'
+docs manual: $(VENV)/.has-dev $(VENV)/.has-test $(if $(shell command -v quarto),,$(VENV)/bin/quarto)
+	$(BIN)/nbdev-docs $(PAGES)
 	$(BIN)/nbdev-readme
 	perl -pi -e 's,\]\(([\w/]+\.ipynb),](nbs/$$1,g' README.md
 

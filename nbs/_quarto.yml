@@ -10,7 +10,9 @@ format:
     toc: true
     code-overflow: wrap
     grid:
+      sidebar-width: 230px
       body-width: 960px
+      margin-width: 170px
 
 website:
   navbar:

@@ -10,12 +10,17 @@ from multiprocessing import connection, get_context
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import fastai.basics  # noqa: F401
 import sklearn.datasets  # noqa: F401
 import torchvision  # noqa: F401
 from fastai.torch_core import set_seed
 from nbdev.test import test_nb
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+def is_notebook(file: Path) -> bool:
+    return file.suffix == ".ipynb" and file.parent.name != ".ipynb_checkpoints"
 
 
 def run(notebook: Path, save: bool) -> None:
@@ -39,7 +44,7 @@ def run_all(notebooks: list[Path], save: bool) -> list[BaseProcess]:
 if __name__ == "__main__":
     paths = [Path(word).resolve() for word in sys.argv[1:] if word != "--save"] or [ROOT / "nbs"]
     found = [file for path in paths for file in (sorted(path.rglob("[!.]*.ipynb")) if path.is_dir() else [path])]
-    done = run_all([file for file in found if file.parent.name != ".ipynb_checkpoints"], "--save" in sys.argv)
+    done = run_all([file for file in found if is_notebook(file)], "--save" in sys.argv)
     failed = [process.name for process in done if process.exitcode]
     print(*failed, f"notebooks: {len(done) - len(failed)} passed, {len(failed)} failed", sep="\n")
     sys.exit(bool(failed))
