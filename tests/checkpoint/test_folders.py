@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import codes, fails_with, make
+from filelock import FileLock
+from kit import codes, fails_with, finding, make
 
 from checkpoint.test_checkpoints import broken_off, files, saving
 from fastai_guard import CheckpointCB
@@ -85,6 +86,24 @@ def test_any_error_in_a_write_is_a_warning(monkeypatch):
     learn = saving(every_steps=4)
     learn.fit(1)
     assert codes(learn) == {"checkpoint-failed"} and learn.train_iter == 8
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOLCK, "No locks available"), NotImplementedError("no flock")])
+def test_a_folder_that_cannot_be_locked_gets_a_warning_and_its_checkpoints(error, monkeypatch):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(FileLock, "acquire", fail)
+    learn = saving()
+    learn.fit(1)
+    assert "could not be locked" in finding(learn, "checkpoint-failed").message and files() == [8]
+
+
+def test_a_folder_that_cannot_be_made_is_not_blamed_on_the_lock():
+    Path("models").touch()
+    learn = saving()
+    learn.fit(1)
+    assert [f.message.partition(":")[0] for f in learn.guard.findings] == ["No checkpoint was written at step 8"]
 
 
 def test_a_change_of_directory_between_fits_does_not_move_the_run(monkeypatch):

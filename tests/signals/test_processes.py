@@ -1,5 +1,6 @@
 "A real process is killed, and run again."
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -13,7 +14,7 @@ from apps import build, recipe, state
 from fastai.callback.core import Callback
 
 from fastai_guard import CheckpointCB
-from fastai_guard._core.checkpoint.store.folder import locked
+from fastai_guard._core.checkpoint.store.folder import lock
 
 # A fork server imports fastai once, and has run no backward pass that a fork could inherit.
 processes = multiprocessing.get_context("forkserver")
@@ -75,7 +76,8 @@ def test_sigterm_writes_a_checkpoint_and_still_ends_the_process(when, step, tmp_
 
 def test_a_loaders_orphaned_workers_do_not_keep_the_folder_locked(tmp_path):
     def orphan():
-        with locked(tmp_path):
+        with contextlib.ExitStack() as exits:
+            lock(tmp_path, exits)
             started, tell_started = os.pipe()
             if os.fork() == 0:
                 os.write(tell_started, b"x")
@@ -89,7 +91,7 @@ def test_a_loaders_orphaned_workers_do_not_keep_the_folder_locked(tmp_path):
         orphan()
     os.waitpid(child, 0)
     try:
-        with locked(tmp_path):
-            assert tmp_path.is_dir()
+        with contextlib.ExitStack() as exits:
+            assert not lock(tmp_path, exits) and tmp_path.is_dir()
     finally:
         os.write(tell, b"x")

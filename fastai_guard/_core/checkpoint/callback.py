@@ -21,22 +21,10 @@ from ..fit.watcher import Watcher
 from ..state.callbacks import own_cbs
 
 # %% ../../../nbs/core/checkpoint/callback.ipynb #f10b166c
-def _check_options(fname: object, every_steps: object, every_seconds: object, on_change: object) -> None:
-    if not isinstance(fname, str | os.PathLike) or Path(fname).name.strip() in ("", "..") or "\0" in str(fname):
-        raise ValueError(f"fname must name a folder for this run, such as 'run'; got {fname!r}.")
-    if every_steps is not None:
-        require_count("every_steps", every_steps)
-    if every_seconds is not None and not (isinstance(every_seconds, Real) and float(every_seconds) >= 0):
-        raise ValueError(f"every_seconds must be a number of seconds, or None; got {every_seconds!r}.")
-    if on_change not in ("refuse", "restart"):
-        raise ValueError(f"on_change must be 'refuse' or 'restart'; got {on_change!r}.")
-
-# %% ../../../nbs/core/checkpoint/callback.ipynb #ddded6a6
 class CheckpointCB(SupervisingCallback):
     "Write checkpoints during each fit, at its end, and when it fails or is interrupted, and resume from them."
 
     name = "checkpoint"
-    on_change: Literal["refuse", "restart"] = "refuse"  # for a pickle from before it was an option
 
     @known_options_only
     def __init__(
@@ -49,7 +37,14 @@ class CheckpointCB(SupervisingCallback):
         resume: bool = True,  # If False, start afresh: the old checkpoints are moved aside, never deleted
         on_change: Literal["refuse", "restart"] = "refuse",  # What to do with the checkpoints of a different fit
     ) -> None:
-        _check_options(fname, every_steps, every_seconds, on_change)
+        if not isinstance(fname, str | os.PathLike) or Path(fname).name.strip() in ("", "..") or "\0" in str(fname):
+            raise ValueError(f"fname must name a folder for this run, such as 'run'; got {fname!r}.")
+        if every_steps is not None:
+            require_count("every_steps", every_steps)
+        if every_seconds is not None and not (isinstance(every_seconds, Real) and float(every_seconds) >= 0):
+            raise ValueError(f"every_seconds must be a number of seconds, or None; got {every_seconds!r}.")
+        if on_change not in ("refuse", "restart"):
+            raise ValueError(f"on_change must be 'refuse' or 'restart'; got {on_change!r}.")
         require_count("keep", keep)
         require_flag("resume", resume)
         self.fname, self.every_steps, self.every_seconds = fname, every_steps, every_seconds

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from fastai.callback.core import Callback, CancelEpochException
 from fastai.callback.progress import ProgressCallback
-from fastcore.basics import patch
 
 from ..base.findings import Finding, listed
 from ..base.reporter import say
@@ -19,11 +18,11 @@ from fastai_guard._core.checkpoint.compare.changes import (
     WARNED,
     Difference,
     among,
-    passed_over_with_changes,
-    resumed_with_changes,
+    goes_on_with_changes,
 )
-from .format.contents import Checkpoint
+from .format.contents import LoadedCheckpoint
 from .progress import restoring
+from .run import FitState
 from .starting import FitInRun
 from .store import history
 from .store.folder import shown
@@ -31,152 +30,120 @@ from ..fit.events import after_callbacks, before_callbacks
 from ..fit.watcher import Watcher
 from ..state.optimizers import copy_hypers, restore_hypers
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #0adefd41
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #10394877
+def _load(in_run: FitInRun, checkpoint: LoadedCheckpoint, edits: list[Difference]) -> None:
+    "Put the checkpoint's progress into the learner."
+    progress, lost = in_run.progress, []
+    progress.note_trained()
+    for rank in sorted({0, in_run.fit.ranks.rank}):
+        lost += restoring.restore_progress(progress.parts, checkpoint.states[rank], progress.trained, edits)
+    if lost:
+        message = f"Cannot restore {listed(lost, 3)}: the checkpoint has it, and this learner has not made it yet."
+        in_run.report(Finding("cannot-restore", "warning", message, {"state": lost}, "Make it in __init__."))
+
+
+def _load_into_fit(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
+    "Load the checkpoint while the fit is under way."
+    fit, learn = in_run.fit, in_run.learn
+    _load(in_run, checkpoint, in_run.differences)
+    restoring.rescale_gradients(learn, checkpoint.states[fit.ranks.rank])
+    restoring.restart_clock(learn)
+    history.align_recorder(learn, checkpoint.states[0].columns())
+    for watcher in fit.routes.watchers:
+        if saved := checkpoint.header["watchers"].get(type(watcher).__name__):
+            watcher.take_actions(saved)
+
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #dd525943
+def _pass_over(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
+    "Leave the learner as the fit left it."
+    learn, run, file, fname = in_run.learn, in_run.run, shown(checkpoint.file), str(in_run.options.fname)
+    hypers = in_run.fit.call.hypers or copy_hypers(learn.opt)
+    restoring.move_as_a_fit_would(learn)
+    in_run.progress.note_prepared()
+    _load(in_run, checkpoint, [edit for edit in in_run.differences if edit.group != "metrics"])
+    if not checkpoint.header["finished"]:  # as the clean-up left them
+        restore_hypers(learn.opt, hypers)
+    message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
+    fix = f"To train again from the start, use another name, or CheckpointCB({fname!r}, resume=False)."
+    in_run.report(Finding("fit-already-done", "warning", message, {"file": str(file), "fit": run.standing.fit}, fix))
+    changed = [d for d in among(in_run.differences, SHAPING) if d.name not in run.standing.accepted]
+    if changed and run.fit_state is not FitState.BEHIND:
+        in_run.report(goes_on_with_changes(run.folder.path, fname, changed, passed_over=True))
+
+# %% ../../../nbs/core/checkpoint/resuming.ipynb #67171147
 class ResumeWatcher(Watcher):
     "Finds this fit's checkpoint, and goes on from it."
 
     passed_over = False
-    to_replay = 0  # batches of this epoch that were trained before the checkpoint
+    already_trained = 0  # batches of this epoch that were trained before the checkpoint, until they have been drawn
 
-    def __init__(self, place: FitInRun) -> None:
-        super().__init__(place.fit)
-        self.place = place
+    def __init__(self, in_run: FitInRun) -> None:
+        super().__init__(in_run.fit)
+        self.in_run = in_run
+
+    def start(self) -> None:
+        in_run = self.in_run
+        in_run.begin()
+        if not (checkpoint := in_run.checkpoint):
+            return
+        header = checkpoint.header
+        self.passed_over = not in_run.run.resumes(header)
+        if self.passed_over:
+            return _pass_over(in_run, checkpoint)
+        say(f"Resuming from {shown(checkpoint.file)}: epoch {header['epoch']}, after batch {header['batch']}.")
+        if changed := among(in_run.differences, WARNED):
+            in_run.report(goes_on_with_changes(in_run.run.folder.path, str(in_run.options.fname), changed))
 
     def replaces_fit(self) -> bool:
         return self.passed_over
 
     def is_skipping_epoch(self) -> bool:
         "Whether the present epoch was over before the checkpoint."
-        return self.place.checkpoint is not None and self.learn.epoch < self.place.checkpoint.header["epoch"]
+        return self.in_run.checkpoint is not None and self.learn.epoch < self.in_run.checkpoint.header["epoch"]
 
     def muted(self, event: str) -> Sequence[Callback]:
         if event != "before_fit" and self.is_skipping_epoch():
             return [cb for cb in self.learn.cbs if not isinstance(cb, ProgressCallback)]
         return ()
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #10394877
-@patch
-def load(self: ResumeWatcher, checkpoint: Checkpoint, edits: list[Difference]) -> None:
-    "Put the checkpoint's progress into the learner."
-    progress = self.place.progress
-    progress.note_trained(progress.encode())
-    states = [checkpoint.states[rank] for rank in sorted({0, self.fit.ranks.rank})]
-    moved_on = progress.trained | (set() if checkpoint.header["settings"] else restoring.may_have_trained(self.learn))
-    if lost := [path for state in states for path in restoring.restore(progress.parts, state, moved_on, edits)]:
-        message = f"Cannot restore {listed(lost, 3)}: the checkpoint has it, and this learner has not made it yet."
-        self.reporter.report([Finding("cannot-restore", "warning", message, {"state": lost}, "Make it in __init__.")])
+    @after_callbacks("before_fit")
+    def begin_fit(self) -> None:
+        self.in_run.progress.note_prepared()
+        if checkpoint := self.in_run.checkpoint:
+            history.write_logs(self.learn, checkpoint.logs, checkpoint.states[0].columns())
 
+    @before_callbacks("before_epoch")
+    def enter_epoch(self) -> None:
+        "Load once for the callbacks to see. If they have had these events before, what they do now is overwritten."
+        if (checkpoint := self.in_run.checkpoint) and not self.is_skipping_epoch():
+            _load_into_fit(self.in_run, checkpoint)
+            if not checkpoint.header["entered"]:
+                self.in_run.checkpoint = None
 
-def _old_columns(checkpoint: Checkpoint) -> list[str]:
-    return restoring.node_at(checkpoint.states[0], "Recorder 0", "metric_names").get("plain") or []
+    @after_callbacks("before_epoch")
+    def skip_epoch(self) -> None:
+        if self.is_skipping_epoch():
+            raise CancelEpochException
 
+    @after_callbacks("before_train")
+    def begin_training(self) -> None:
+        progress = self.in_run.progress
+        if checkpoint := self.in_run.checkpoint:
+            self.already_trained = checkpoint.header["batch"]
+            restoring.restore_progress(progress.parts, checkpoint.data_orders[self.fit.ranks.rank], progress.trained)
+        progress.note_data_order()
+        self.note_drawn(0)
 
-@patch
-def load_into_fit(self: ResumeWatcher, checkpoint: Checkpoint) -> None:
-    "Load the checkpoint while the fit is under way."
-    unknown = [] if checkpoint.header["settings"] else [Difference("metrics", "metrics", None, None)]  # in version 1
-    self.load(checkpoint, self.place.outcome.differences + unknown)
-    restoring.rescale_gradients(self.learn, checkpoint.states[self.fit.ranks.rank])
-    restoring.restart_clock(self.learn)
-    if unknown and _old_columns(checkpoint) == history.columns(self.learn):
-        restoring.restore_totals(self.learn, checkpoint.states[self.fit.ranks.rank])
-    history.align_recorder(self.learn, _old_columns(checkpoint))
-    for watcher in self.fit.routes.watchers:
-        if saved := checkpoint.header["watchers"].get(type(watcher).__name__):
-            watcher.take_actions(saved)
+    def note_drawn(self, batches: int) -> None:
+        "So many `batches` of the epoch have been drawn. If none is left to pass over, load the whole state."
+        if (checkpoint := self.in_run.checkpoint) and batches >= self.already_trained:
+            _load_into_fit(self.in_run, checkpoint)
+            self.in_run.checkpoint, self.already_trained = None, 0
 
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #dd525943
-@patch
-def pass_over(self: ResumeWatcher, checkpoint: Checkpoint) -> None:
-    "Leave the learner as the fit left it."
-    hypers, file = self.fit.call.hypers or copy_hypers(self.learn.opt), shown(checkpoint.file)
-    restoring.move_as_a_fit_would(self.learn)
-    self.place.progress.note_prepared()
-    self.load(checkpoint, [edit for edit in self.place.outcome.differences if edit.group != "metrics"])
-    if not checkpoint.header["finished"]:  # as the clean-up left them
-        restore_hypers(self.learn.opt, hypers)
-    self.passed_over = True
-    message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
-    fname = str(self.place.options.fname)
-    fix = f"To train again from the start, use another name, or CheckpointCB({fname!r}, resume=False)."
-    evidence = {"file": str(file), "fit": checkpoint.header["fit"]}
-    self.place.report([Finding("fit-already-done", "warning", message, evidence, fix)])
-    run = self.place.run
-    changed = [d for d in among(self.place.outcome.differences, SHAPING) if d.name not in run.standing.accepted]
-    if changed and run.standing.fit >= run.reached:
-        self.place.report([passed_over_with_changes(run.folder.path, fname, changed)])
-
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #c1e72b89
-@patch
-def start(self: ResumeWatcher) -> None:
-    place = self.place
-    place.begin()
-    if not (checkpoint := place.checkpoint):
-        return
-    header = checkpoint.header
-    if header["finished"] or header["fit"] in place.run.standing.abandoned:
-        return self.pass_over(checkpoint)
-    say(f"Resuming from {shown(checkpoint.file)}: epoch {header['epoch']}, after batch {header['batch']}.")
-    if changed := among(place.outcome.differences, WARNED):
-        place.report([resumed_with_changes(place.run.folder.path, str(place.options.fname), changed)])
-
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #67171147
-@patch
-@after_callbacks("before_fit")
-def begin_fit(self: ResumeWatcher) -> None:
-    self.place.progress.note_prepared()
-    if checkpoint := self.place.checkpoint:
-        history.write_logs(self.learn, checkpoint.logs, _old_columns(checkpoint))
-
-
-@patch
-@before_callbacks("before_epoch")
-def enter_epoch(self: ResumeWatcher) -> None:
-    "Load once for the callbacks to see. If they have had these events before, what they do now is overwritten."
-    if (checkpoint := self.place.checkpoint) and not self.is_skipping_epoch():
-        self.load_into_fit(checkpoint)
-        if not checkpoint.header["entered"]:
-            self.place.let_go_of_checkpoint()
-
-
-@patch
-@after_callbacks("before_epoch")
-def skip_epoch(self: ResumeWatcher) -> None:
-    if self.is_skipping_epoch():
-        raise CancelEpochException
-
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #c64105b5
-@patch
-@after_callbacks("before_train")
-def begin_training(self: ResumeWatcher) -> None:
-    if checkpoint := self.place.checkpoint:
-        self.to_replay, order = checkpoint.header["batch"], checkpoint.data_orders[self.fit.ranks.rank]
-        restoring.restore(self.place.progress.parts, order, self.place.progress.trained)
-    self.place.progress.note_data_order()
-    self.arrive()
-
-
-@patch
-def arrive(self: ResumeWatcher) -> None:
-    "Load the whole state, if no batch is left to pass over."
-    if (checkpoint := self.place.checkpoint) and not self.to_replay:
-        self.load_into_fit(checkpoint)
-        self.place.let_go_of_checkpoint()
-
-
-@patch
-def replay(self: ResumeWatcher, n: int) -> None:
-    "Batch number `n` has been drawn, and was trained on before the checkpoint."
-    self.to_replay = self.to_replay if n + 1 < self.to_replay else 0
-    self.arrive()
-
-# %% ../../../nbs/core/checkpoint/resuming.ipynb #22cb3528
-@patch
-@before_callbacks("before_batch", "after_train")
-def require_replay(self: ResumeWatcher) -> None:
-    if self.to_replay:
-        message = (
-            f"This fit cannot resume after batch {self.to_replay}: that batch did not pass through learn.one_batch."
-        )
-        fix = f"CheckpointCB({str(self.place.options.fname)!r}, resume=False)  # starts afresh"
-        raise self.reporter.error(Finding("guard-bypassed", "error", message, {"method": "all_batches"}, fix))
+    @before_callbacks("before_batch", "after_train")
+    def require_arrival(self) -> None:
+        "A loop that runs batches without `learn.one_batch` would train on the first batches twice."
+        if batch := self.already_trained:
+            message = f"This fit cannot resume after batch {batch}: that batch did not pass through learn.one_batch."
+            fix = f"CheckpointCB({str(self.in_run.options.fname)!r}, resume=False)  # starts afresh"
+            self.in_run.report(Finding("guard-bypassed", "error", message, {"method": "all_batches"}, fix))

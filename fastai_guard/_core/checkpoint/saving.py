@@ -11,38 +11,118 @@ import time
 from typing import Any
 
 import torch
-from fastcore.basics import patch
 
 from ..base.findings import GuardError
 from .format.contents import Position
-from .format.packing import State
-from .progress.boundaries import Boundary, back_at
-from .progress.tracking import WayBack
+from .format.packing import PlainState
+from .progress.boundaries import Boundary, WayBack, back_at
 from .resuming import ResumeWatcher
 from .store.history import log_sizes
 from .store.writing import Writer
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.interrupts import WorkerDeaths
+from ..fit.supervisor import Fit
 from ..fit.watcher import RunBatch, Watcher
 from ..state import network
 from ..state.callbacks import keeps_history, users_listen
 
-# %% ../../../nbs/core/checkpoint/saving.ipynb #7b735166
+# %% ../../../nbs/core/checkpoint/saving.ipynb #4a31f97f
+def _agree(fit: Fit, is_due: bool, is_asked: bool) -> tuple[bool, bool]:
+    "Whether any rank is due, or has had a signal. The signal is then passed on by all."
+    ranks, interrupts = fit.ranks, fit.interrupts
+    if ranks.size > 1:
+        votes = torch.tensor([is_due, is_asked], dtype=torch.float32, device=network.model_device(fit.learn))
+        is_due, is_asked = map(bool, ranks.mean(votes).tolist())
+        if is_asked:
+            own = [*interrupts.pending, signal.SIGINT] if interrupts.deferred else interrupts.pending
+            interrupts.pending += [number for numbers in ranks.gather(own) for number in numbers]
+    return is_due, is_asked
+
+# %% ../../../nbs/core/checkpoint/saving.ipynb #4f2896d0
 class SaveWatcher(Watcher):
     "Decides when this fit's checkpoints are written."
 
     signals = (signal.SIGTERM,)
     step = 0  # training batches in the whole run
-    writer: Writer
-    workers: WorkerDeaths
-    since: float  # the time of the last checkpoint
     holding = False  # whether an interrupt must wait for the next boundary
-    rollback_point: tuple[Boundary, State] | None = None  # what a rollback does not restore, and the data order
+    rollback_point: tuple[Boundary, PlainState] | None = None  # what a rollback does not restore, and the data order
     has_gone_back = diverged_on_all_ranks = False
 
     def __init__(self, resume: ResumeWatcher) -> None:
         super().__init__(resume.fit)
-        self.resume, self.place, self.way_back = resume, resume.place, WayBack(resume.fit)
+        self.resume, self.in_run, self.way_back = resume, resume.in_run, WayBack(resume.fit)
+
+    # Counting steps
+
+    @before_callbacks("before_fit")
+    def begin_fit(self) -> None:
+        self.writer, self.last_written = Writer(self.in_run), time.monotonic()
+        self.step, self.workers = self.writer.step, WorkerDeaths(self.fit.interrupts)
+        self.fit.exits.enter_context(self.workers)
+        self.fit.exits.callback(delattr, self, "workers")  # which knows this watcher
+
+    @before_callbacks("after_batch")
+    def count_batch(self) -> None:
+        if self.learn.training:
+            self.step, self.holding = self.step + 1, True
+
+    def went_back(self) -> None:
+        self.has_gone_back = True
+
+    def position(self, batch: int, entered: bool = True, finished: bool = False) -> Position:
+        "Where the fit is now."
+        return Position(step=self.step, epoch=self.learn.epoch, batch=batch, entered=entered, finished=finished)
+
+    # Boundaries
+
+    @after_callbacks("before_train")
+    def begin_training(self, batch: int = 0) -> None:
+        "Training begins, or goes on, with `batch` batches of the epoch done, unless a checkpoint is still ahead."
+        if self.in_run.checkpoint:
+            return
+        writer, is_due, self.holding, self.has_gone_back = self.writer, self.has_gone_back, True, False
+        if is_due:
+            self.step, writer.step = writer.first_step + self.learn.train_iter, writer.first_step
+            if self.step == writer.first_step:
+                writer.drop_files()
+        if not self.way_back.latest:
+            writer.begin_training()
+            self.keep_rollback_point(self.position(batch))
+        self.reach_boundary(batch, is_due)
+
+    def around_batch(self, proceed: RunBatch, n: int, batch: Any) -> None:
+        if not self.resume.already_trained:
+            return proceed(n, batch)
+        self.resume.note_drawn(n + 1)
+        self.begin_training(n + 1)
+
+    @after_callbacks("after_batch")
+    def end_batch(self) -> None:
+        if self.learn.training:
+            steps, seconds = self.in_run.options.every_steps, self.in_run.options.every_seconds
+            is_late = seconds is not None and time.monotonic() - self.last_written >= seconds
+            self.reach_boundary(self.learn.iter + 1, is_due=is_late or bool(steps and self.step % steps == 0))
+
+    def reach_boundary(self, batch: int, is_due: bool) -> None:
+        "Write a checkpoint if one is due or asked for, and let through what has been waiting."
+        interrupts, position = self.fit.interrupts, self.position(batch)
+        is_asked, interrupts.heard = bool(interrupts.deferred or interrupts.pending or interrupts.heard), False
+        is_due, is_asked = _agree(self.fit, is_due, is_asked)
+        if (is_due or is_asked) and self.step != self.writer.step:
+            self.writer.write(position, log_sizes(self.learn))
+            self.last_written = time.monotonic()
+        self.way_back.set(position)
+        self.holding = self.fit.ranks.size > 1
+        if is_asked:
+            interrupts.release()
+        self.workers.release()
+
+    def finish(self) -> None:
+        if self.step > self.writer.first_step:  # else nothing was trained, and the name is another fit's
+            self.writer.write(self.position(0, finished=True), {})
+        _agree(self.fit, False, bool(self.fit.interrupts.deferred or self.fit.interrupts.pending))
+
+    # When an interrupt waits
 
     def holds_interrupts(self) -> bool:
         return self.holding
@@ -53,182 +133,58 @@ class SaveWatcher(Watcher):
     def delays_errors(self) -> bool:
         return self.fit.ranks.size == 1
 
-# %% ../../../nbs/core/checkpoint/saving.ipynb #6752b1ab
-@patch
-@before_callbacks("before_fit")
-def begin_fit(self: SaveWatcher) -> None:
-    self.writer, self.since = Writer(self.place), time.monotonic()
-    self.step, self.workers = self.writer.step, WorkerDeaths(self.fit.interrupts)
-    self.fit.exits.enter_context(self.workers)
-    self.fit.exits.callback(delattr, self, "workers")  # which knows this watcher
+    @after_callbacks("before_backward")
+    def hold_for_gradients(self) -> None:
+        self.holding |= self.fit.step.pending or not self.fit.step.taken  # this batch's gradients join others
 
+    @before_callbacks("after_train")
+    def end_training(self) -> None:
+        self.holding |= users_listen(self.learn, "after_train", "before_validate")
+        self.way_back.end_training()
 
-@patch
-def position(self: SaveWatcher, batch: int, entered: bool = True, finished: bool = False) -> Position:
-    "Where the fit is now."
-    return Position(step=self.step, epoch=self.learn.epoch, batch=batch, entered=entered, finished=finished)
+    @after_callbacks("before_step")
+    @before_callbacks("after_validate", "after_epoch", "after_fit")
+    def hold(self) -> None:
+        self.holding |= self.way_back.latest is not None
 
+    @before_callbacks("before_batch")
+    def hear_workers(self) -> None:
+        if self.fit.step.batches == 1:  # PyTorch sets its handler when it starts the first workers
+            self.workers.listen()
 
-@patch
-def went_back(self: SaveWatcher) -> None:
-    self.has_gone_back = True
+    # After a failure
 
-# %% ../../../nbs/core/checkpoint/saving.ipynb #fa634bd2
-@patch
-def begin(self: SaveWatcher, batch: int) -> None:
-    "Training begins, or goes on, with `batch` batches of the epoch done."
-    self.holding, is_first = True, not self.way_back.latest
-    is_due, self.has_gone_back, first_step = self.has_gone_back, False, self.place.run.standing.step
-    if is_due:
-        self.step, self.writer.step = first_step + self.learn.train_iter, first_step
-        if self.step == first_step:
-            self.drop_this_fits_files()
-    if is_first:
-        self.writer.begin_training()
-        self.keep_rollback_point(self.position(batch))
-    self.reach_boundary(batch, is_due)
+    def interrupted(self, error: BaseException) -> None:
+        self.diverged_on_all_ranks = isinstance(error, GuardError) and error.code == "diverged"
+        is_impatient = isinstance(error, KeyboardInterrupt) and self.holding
+        if not self.way_back.latest or self.fit.ranks.size > 1 or is_impatient or self.step <= self.writer.step:
+            return
+        if self.reporter.guards and (self.diverged_on_all_ranks or self.writer.not_finite()):  # the guard takes over
+            return
+        boundary = self.way_back.go_back()
+        if isinstance(boundary, str):
+            self.writer.warn(self.step, boundary, "Run it again to go on from the checkpoint before, if there is one.")
+        elif boundary.position["step"] > self.writer.step:
+            with back_at(boundary):
+                self.writer.write(boundary.position, boundary.logs)
 
+    def keep_rollback_point(self, position: Position) -> None:
+        learn = self.learn
+        if self.reporter.guards:
+            roots = [learn.metrics, vars(learn).get("scaler"), *filter(keeps_history, learn.cbs)]
+            if position["entered"]:  # the guard's first copy may be from before a resume's load
+                roots.append(learn.dls)
+            self.rollback_point = Boundary(learn, roots).set(position), self.in_run.progress.data_order
 
-@patch
-@after_callbacks("before_train")
-def begin_training(self: SaveWatcher) -> None:
-    if not self.place.checkpoint:
-        self.begin(0)
+    def rollback_renewed(self) -> None:
+        self.keep_rollback_point(self.position(0, entered=False))
 
-
-@patch
-def around_batch(self: SaveWatcher, proceed: RunBatch, n: int, batch: Any) -> None:
-    if not self.resume.to_replay:
-        return proceed(n, batch)
-    self.resume.replay(n)
-    if not self.place.checkpoint:
-        self.begin(n + 1)
-
-# %% ../../../nbs/core/checkpoint/saving.ipynb #f3ddf7dd
-@patch
-@before_callbacks("after_batch")
-def count_batch(self: SaveWatcher) -> None:
-    if self.learn.training:
-        self.step, self.holding = self.step + 1, True
-
-
-@patch
-@after_callbacks("after_batch")
-def end_batch(self: SaveWatcher) -> None:
-    if self.learn.training:
-        steps, seconds = self.place.options.every_steps, self.place.options.every_seconds
-        is_late = seconds is not None and time.monotonic() - self.since >= seconds
-        self.reach_boundary(self.learn.iter + 1, is_due=is_late or bool(steps and self.step % steps == 0))
-
-
-@patch
-def reach_boundary(self: SaveWatcher, batch: int, is_due: bool) -> None:
-    "Write a checkpoint if one is due or asked for, and let through what has been waiting."
-    interrupts, position = self.fit.interrupts, self.position(batch)
-    is_asked, interrupts.heard = bool(interrupts.deferred or interrupts.pending or interrupts.heard), False
-    is_due, is_asked = self.agree(is_due, is_asked)
-    if (is_due or is_asked) and self.step != self.writer.step:
-        self.writer.write(position, log_sizes(self.learn))
-        self.since = time.monotonic()
-    self.way_back.set(position)
-    self.holding = self.fit.ranks.size > 1
-    if is_asked:
-        interrupts.release()
-    self.workers.release()
-
-# %% ../../../nbs/core/checkpoint/saving.ipynb #e1ba36ee
-@patch
-def agree(self: SaveWatcher, is_due: bool, is_asked: bool) -> tuple[bool, bool]:
-    "Whether any rank is due, or has had a signal. The signal is then passed on by all."
-    ranks, interrupts = self.fit.ranks, self.fit.interrupts
-    if ranks.size > 1:
-        votes = torch.tensor([is_due, is_asked], dtype=torch.float32, device=network.model_device(self.learn))
-        is_due, is_asked = map(bool, ranks.mean(votes).tolist())
-        if is_asked:
-            own = [*interrupts.pending, signal.SIGINT] if interrupts.deferred else interrupts.pending
-            interrupts.pending += [number for numbers in ranks.gather(own) for number in numbers]
-    return is_due, is_asked
-
-
-@patch
-def finish(self: SaveWatcher) -> None:
-    if self.step > self.place.run.standing.step:  # else nothing was trained, and the name is another fit's
-        self.writer.write(self.position(0, finished=True), {})
-    self.agree(False, bool(self.fit.interrupts.deferred or self.fit.interrupts.pending))
-
-# %% ../../../nbs/core/checkpoint/saving.ipynb #52a4e86a
-@patch
-@after_callbacks("before_backward")
-def hold_for_gradients(self: SaveWatcher) -> None:
-    self.holding |= self.fit.step.pending or not self.fit.step.taken  # this batch's gradients join others
-
-
-@patch
-@before_callbacks("after_train")
-def end_training(self: SaveWatcher) -> None:
-    self.holding |= users_listen(self.learn, "after_train", "before_validate")
-    self.way_back.end_training()
-
-
-@patch
-@after_callbacks("before_step")
-@before_callbacks("after_validate", "after_epoch", "after_fit")
-def hold(self: SaveWatcher) -> None:
-    self.holding |= self.way_back.latest is not None
-
-
-@patch
-@before_callbacks("before_batch")
-def hear_workers(self: SaveWatcher) -> None:
-    if self.fit.step.batches == 1:  # PyTorch sets its handler when it starts the first workers
-        self.workers.listen()
-
-# %% ../../../nbs/core/checkpoint/saving.ipynb #fc850237
-@patch
-def interrupted(self: SaveWatcher, error: BaseException) -> None:
-    self.diverged_on_all_ranks = isinstance(error, GuardError) and error.code == "diverged"
-    is_impatient = isinstance(error, KeyboardInterrupt) and self.holding
-    if not self.way_back.latest or self.fit.ranks.size > 1 or is_impatient or self.step <= self.writer.step:
-        return
-    if self.reporter.guards and (self.diverged_on_all_ranks or self.writer.not_finite()):  # the guard takes over
-        return
-    boundary = self.way_back.go_back()
-    if isinstance(boundary, str):
-        self.writer.warn(self.step, boundary, "Run it again to go on from the checkpoint before, if there is one.")
-    elif boundary.position["step"] > self.writer.step:
-        with back_at(boundary):
-            self.writer.write(boundary.position, boundary.logs)
-
-# %% ../../../nbs/core/checkpoint/saving.ipynb #c6b24682
-@patch
-def keep_rollback_point(self: SaveWatcher, position: Position) -> None:
-    learn = self.learn
-    if self.reporter.guards:
-        roots = [learn.metrics, vars(learn).get("scaler"), *filter(keeps_history, learn.cbs)]
-        roots += [learn.dls] if position["entered"] else []  # the guard's first copy may be from before a resume's load
-        self.rollback_point = Boundary(learn, roots).set(position), self.place.progress.data_order
-
-
-@patch
-def rollback_renewed(self: SaveWatcher) -> None:
-    self.keep_rollback_point(self.position(0, entered=False))
-
-
-@patch
-def rolled_back(self: SaveWatcher) -> None:
-    if not self.rollback_point or (self.fit.ranks.size > 1 and not self.diverged_on_all_ranks):
-        return
-    (boundary, self.place.progress.data_order), run = self.rollback_point, self.place.run
-    if boundary.position["step"] > run.standing.step:
-        with back_at(boundary):
-            self.writer.write(boundary.position, boundary.logs)
-    else:
-        self.drop_this_fits_files()
-
-
-@patch
-def drop_this_fits_files(self: SaveWatcher) -> None:
-    "The fit is back at its start, so there is nothing to go on from."
-    if not self.fit.ranks.rank:
-        run = self.place.run
-        run.folder.prune(run.standing.fit, run.standing.step, self.place.options.keep)
+    def rolled_back(self) -> None:
+        if not self.rollback_point or (self.fit.ranks.size > 1 and not self.diverged_on_all_ranks):
+            return
+        boundary, self.in_run.progress.data_order = self.rollback_point
+        if boundary.position["step"] > self.writer.first_step:
+            with back_at(boundary):
+                self.writer.write(boundary.position, boundary.logs)
+        else:
+            self.writer.drop_files()

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from fastcore.basics import patch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -28,6 +27,7 @@ from fastai_guard._core.checkpoint.format.encoding import (
     Slot,
     child_path,
     item_step,
+    ref_of,
     sequence_kind,
     small_value,
 )
@@ -69,10 +69,6 @@ class Child(NamedTuple):
     path: str
     live: Any
 
-
-def _ref(slot: Slot) -> str | None:
-    return slot.get("ref") if isinstance(slot, dict) else None
-
 # %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #2dcd3da9
 class Decoder:
     "Puts nodes into live objects."
@@ -86,22 +82,22 @@ class Decoder:
 
     def fill(self, root: Slot, live: Any, progress: Container[str]) -> Any:
         "Put into `live` what is under `root` and has its path in `progress`. Returns the result, or `KEEP`."
-        self.progress, queue, opened = progress, deque([(_ref(root), live)]), []
+        self.progress, queue, opened = progress, deque([(ref_of(root), live)]), []
         while queue:
             path, live = queue.popleft()
-            if path is not None and path not in self.objects and self._open(path, live):
-                opened.append((path, children := list(self._children(path))))
-                queue += [(_ref(child.slot), child.live) for child in children]
+            if path is not None and path not in self.objects and _open(self, path, live):
+                opened.append((path, children := list(_children(self, path))))
+                queue += [(ref_of(child.slot), child.live) for child in children]
         for path, children in reversed(opened):
-            self._close(path, children)
-        return self.objects.get(_ref(root) or "", KEEP)
+            _close(self, path, children)
+        return self.objects.get(ref_of(root) or "", KEEP)
 
     def _is_progress(self, path: str) -> bool:
         return "always" in self.nodes[path] or path in self.progress
 
 # %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #48a900e9
 _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter}
-_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+_FACTORIES: dict = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 
 
 def _container_for(node: Node, live: Any) -> Any:
@@ -121,36 +117,36 @@ def _is_its_object(node: Node, live: Any) -> bool:
     return type(live).__name__ == node["object"] or (isinstance(live, nn.Module) and "training" in node["fields"])
 
 # %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #f90d5a58
-@patch
-def _open(self: Decoder, path: str, live: Any) -> bool:
+def _open(decoder: Decoder, path: str, live: Any) -> bool:
     "Find or make the object for the node at `path`. Returns whether there is one."
-    node, is_progress = self.nodes[path], self._is_progress(path)
-    kind, live = next(iter(node)), KEEP if id(live) in self._filled else live
+    node, is_progress = decoder.nodes[path], decoder._is_progress(path)
+    kind, live = next(iter(node)), KEEP if id(live) in decoder._filled else live
     if kind == "object" and not _is_its_object(node, live):
-        self.lost |= {path: None} if is_progress and "training" in node["fields"] else {}
+        if is_progress and "training" in node["fields"]:
+            decoder.lost[path] = None
         return False
     if kind in ("pairs", "items") and is_progress:
         live = _container_for(node, live)
-    elif kind not in ("object", "parts", "pairs", "items") and is_progress and not node.get("omitted"):
-        live = getattr(self, f"_{kind}")(node, live, path)
+    elif kind in _FILLERS and is_progress and "omitted" not in node:
+        live = _FILLERS[kind](decoder, node, live, path)
     if live is not KEEP:
-        self.objects[path] = live
-        self.lost.pop(path, None)
-        self._filled |= set() if isinstance(live, tuple) or type(live) in PLAIN else {id(live)}
+        decoder.objects[path] = live
+        decoder.lost.pop(path, None)
+        if not (isinstance(live, tuple) or type(live) in PLAIN):
+            decoder._filled.add(id(live))
     return live is not KEEP
 
 # %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #d63ad2d7
-@patch
-def _children(self: Decoder, path: str) -> Iterator[Child]:
-    node, live = self.nodes[path], self.objects[path]
+def _children(decoder: Decoder, path: str) -> Iterator[Child]:
+    node, live = decoder.nodes[path], decoder.objects[path]
     if "fields" in node:
         values = fields(live)
         for name, slot in node["fields"].items():
             yield Child(name, slot, child_path(path, f".{name}"), values.get(name, KEEP))
     elif "pairs" in node and isinstance(live, dict):
         for n, (key_slot, slot) in enumerate(node["pairs"]):
-            key = self.objects.get(ref, KEEP) if (ref := _ref(key_slot)) else from_small_value(key_slot)
-            yield Child(key, slot, child_path(path, item_step(key_slot, n)), live[key] if key in live else KEEP)
+            key = decoder.objects.get(ref, KEEP) if (ref := ref_of(key_slot)) else from_small_value(key_slot)
+            yield Child(key, slot, child_path(path, item_step(key_slot, n)), live.get(key, KEEP))
     elif ("items" in node or node.get("parts")) and (isinstance(live, dict) or sequence_kind(live)):
         items = [] if isinstance(live, set) else list(live.values() if isinstance(live, dict) else live)
         slots = enumerate(node["items"]) if "items" in node else ((int(n), slot) for n, slot in node["parts"].items())
@@ -158,48 +154,44 @@ def _children(self: Decoder, path: str) -> Iterator[Child]:
             yield Child(n, slot, child_path(path, f"[{n}]"), items[n] if n < len(items) else KEEP)
 
 # %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #d1c53cca
-@patch
-def _value(self: Decoder, child: Child, is_progress: bool) -> Any:
+def _value(decoder: Decoder, child: Child, is_progress: bool) -> Any:
     "What the place of `child` is to hold."
-    ref = _ref(child.slot)
-    if not (is_progress or child.path in self.progress or ref == child.path):
+    ref = ref_of(child.slot)
+    if not (is_progress or child.path in decoder.progress or ref == child.path):
         return child.live
-    value = self.objects.get(ref, KEEP) if ref else from_small_value(child.slot, child.live)
+    value = decoder.objects.get(ref, KEEP) if ref else from_small_value(child.slot, child.live)
     return child.live if value is KEEP else value
 
 
-@patch
-def _close(self: Decoder, path: str, children: list[Child]) -> None:
-    node, live, is_progress = self.nodes[path], self.objects[path], self._is_progress(path)
-    values = [self._value(child, is_progress) for child in children]
+def _close(decoder: Decoder, path: str, children: list[Child]) -> None:
+    node, live, is_progress = decoder.nodes[path], decoder.objects[path], decoder._is_progress(path)
+    values = [_value(decoder, child, is_progress) for child in children]
     changed = {c.key: value for c, value in zip(children, values, strict=True) if value is not c.live}
     if "fields" in node:
         for name, value in changed.items():
             set_field(live, name, value)
     elif "pairs" in node and isinstance(live, dict):
-        self._close_dict(path, {child.key: value for child, value in zip(children, values, strict=True)})
+        _close_dict(decoder, path, {child.key: value for child, value in zip(children, values, strict=True)})
     elif "items" in node and (is_progress or changed):
-        self._close_sequence(path, values if is_progress else [changed.get(n, item) for n, item in enumerate(live)])
+        _close_sequence(decoder, path, values if is_progress else [changed.get(n, item) for n, item in enumerate(live)])
 
 # %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #e85df4c5
-@patch
-def _close_dict(self: Decoder, path: str, items: dict[Any, Any]) -> None:
+def _close_dict(decoder: Decoder, path: str, items: dict[Any, Any]) -> None:
     "Keys that the file lacks stay, unless training is what added them."
-    live, is_whole = self.objects[path], self._is_progress(path) and KEEP not in items
+    live, is_whole = decoder.objects[path], decoder._is_progress(path) and KEEP not in items
     known = {key: value for key, value in items.items() if key is not KEEP and value is not KEEP}
-    added = {key for key in live if type(key) in PLAIN and child_path(path, item_step(key, 0)) in self.progress}
+    added = {key for key in live if type(key) in PLAIN and child_path(path, item_step(key, 0)) in decoder.progress}
     refill(live, known if is_whole else {key: v for key, v in live.items() if key in known or key not in added} | known)
 
 
-@patch
-def _close_sequence(self: Decoder, path: str, values: list[Any]) -> None:
-    live = self.objects[path]
+def _close_sequence(decoder: Decoder, path: str, values: list[Any]) -> None:
+    live = decoder.objects[path]
     if any(value is KEEP for value in values):  # it holds something that a file cannot make
-        self.objects[path] = KEEP
+        decoder.objects[path] = KEEP
     elif len(live) != len(values) or any(a is not b for a, b in zip(live, values, strict=True)):
-        self.objects[path] = _refilled(live, values)
+        decoder.objects[path] = _refilled(live, values)
 
-
+# %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #98b84408
 def _refilled(live: Any, values: list[Any]) -> Any:
     if isinstance(live, tuple):
         return _tuple_like(live, values)
@@ -207,21 +199,18 @@ def _refilled(live: Any, values: list[Any]) -> Any:
     return live
 
 # %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #6db42ee8
-@patch
-def _plain(self: Decoder, node: Node, live: Any, path: str) -> Any:
+def _plain(decoder: Decoder, node: Node, live: Any, path: str) -> Any:
     values = list(np.array(node["plain"], node["dtype"])) if "dtype" in node else node["plain"]
     return _refilled(_container_for(node, live), values)
 
 
-@patch
-def _log(self: Decoder, node: Node, live: Any, path: str) -> Any:
-    values = self.tensors[path].to(self.home if node["beside_model"] else "cpu", copy=True)
+def _log(decoder: Decoder, node: Node, live: Any, path: str) -> Any:
+    values = decoder.tensors[path].to(decoder.home if node["beside_model"] else "cpu", copy=True)
     return _refilled(_container_for(node, live), list(values))
 
-
-@patch
-def _array(self: Decoder, node: Node, live: Any, path: str) -> np.ndarray:
-    values = np.frombuffer(self.tensors[path].numpy().tobytes(), node["array"]).reshape(node["shape"])
+# %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #e0956356
+def _array(decoder: Decoder, node: Node, live: Any, path: str) -> np.ndarray:
+    values = np.frombuffer(decoder.tensors[path].numpy().tobytes(), node["array"]).reshape(node["shape"])
     if (
         isinstance(live, np.ndarray)
         and live.flags.writeable
@@ -232,20 +221,18 @@ def _array(self: Decoder, node: Node, live: Any, path: str) -> np.ndarray:
     return values.copy()
 
 # %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #fc34c2b1
-@patch
-def _generator(self: Decoder, node: Node, live: Any, path: str) -> Any:
+def _generator(decoder: Decoder, node: Node, live: Any, path: str) -> Any:
     if not isinstance(live, (GeneratorState, *GENERATORS)):
         if not node["kind"]:
             return KEEP
         live = NEW_GENERATORS[node["kind"]]()
-    slot, on_host = node["generator"], Decoder(self.nodes, self.tensors, torch.device("cpu"))
-    state = on_host.fill(slot, KEEP, self.nodes) if _ref(slot) else from_small_value(slot)
+    slot, on_host = node["generator"], Decoder(decoder.nodes, decoder.tensors, torch.device("cpu"))
+    state = on_host.fill(slot, KEEP, decoder.nodes) if ref_of(slot) else from_small_value(slot)
     (live if isinstance(live, GeneratorState) else state_of(live)).set(state)
     return live
 
 
-@patch
-def _scaler(self: Decoder, node: Node, live: Any, path: str) -> Any:
+def _scaler(decoder: Decoder, node: Node, live: Any, path: str) -> Any:
     if isinstance(live, torch.amp.GradScaler) and live.is_enabled() and node["scaler"]:
         live.load_state_dict(live.state_dict() | {key: node["scaler"][key] for key in ("scale", "_growth_tracker")})
     return live
@@ -259,21 +246,19 @@ def _fits(live: Tensor, values: Tensor, shape: tuple[int, ...]) -> bool:
     writable = live.is_leaf and live.layout == values.layout == torch.strided and not live.is_inference()
     return writable and (live.shape, live.dtype, stored(live).shape) == (shape, values.dtype, values.shape)
 
-
-@patch
-def _would_spoil(self: Decoder, live: Tensor, values: Tensor) -> bool:
+# %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #19688810
+def _would_spoil(decoder: Decoder, live: Tensor, values: Tensor) -> bool:
     "Whether `live` is a view of a parameter here, and was not in the file: spectral norm's `weight` starts as one."
-    is_view = not isinstance(live, nn.Parameter) and _memory(live) in self._parameters
+    is_view = not isinstance(live, nn.Parameter) and _memory(live) in decoder._parameters
     return is_view and not torch.equal(stored(live).cpu(), values)
 
-# %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #19688810
-@patch
-def _tensor(self: Decoder, node: Node, live: Any, path: str) -> Tensor:
-    values, shape = self.tensors[path], tuple(node["shape"])
+# %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #7634900e
+def _tensor(decoder: Decoder, node: Node, live: Any, path: str) -> Tensor:
+    values, shape = decoder.tensors[path], tuple(node["shape"])
     if is_lazy(live):
         live.materialize(shape, dtype=values.dtype)
-    device = live.device if isinstance(live, Tensor) else self.home if node["beside_model"] else torch.device("cpu")
-    if isinstance(live, Tensor) and _fits(live, values, shape) and not self._would_spoil(live, values):
+    device = live.device if isinstance(live, Tensor) else decoder.home if node["beside_model"] else torch.device("cpu")
+    if isinstance(live, Tensor) and _fits(live, values, shape) and not _would_spoil(decoder, live, values):
         stored(live).copy_(values)
     elif isinstance(live, nn.Parameter):
         live.data = values.to(device, copy=True)
@@ -281,17 +266,19 @@ def _tensor(self: Decoder, node: Node, live: Any, path: str) -> Tensor:
         live = values.to(device, copy=True)
         live = live if live.shape == shape else live.expand(shape)
     if isinstance(live, nn.Parameter) and live.layout == torch.strided:
-        self._parameters.add(_memory(live))
+        decoder._parameters.add(_memory(live))
     if "grad" in node:
         live.requires_grad = node["requires_grad"]
-        live.grad = self._gradient(node["grad"], live)
+        live.grad = _gradient(decoder, node["grad"], live)
     return live
 
 
-@patch
-def _gradient(self: Decoder, slot: Slot, p: Tensor) -> Tensor | None:
+def _gradient(decoder: Decoder, slot: Slot, p: Tensor) -> Tensor | None:
     if slot in ("zeros", "overflowed"):
         return (torch.empty_like(p) if p.grad is None else p.grad).fill_(0 if slot == "zeros" else torch.inf)
-    if ref := _ref(slot):
-        return self._tensor(self.nodes[ref], KEEP if p.grad is None else p.grad, ref).to(p.device)
+    if ref := ref_of(slot):
+        return _tensor(decoder, decoder.nodes[ref], KEEP if p.grad is None else p.grad, ref).to(p.device)
     return None
+
+# %% ../../../../nbs/core/checkpoint/format/decoding.ipynb #0550a6b4
+_FILLERS = dict(plain=_plain, log=_log, array=_array, generator=_generator, scaler=_scaler, tensor=_tensor)
