@@ -42,6 +42,7 @@ class SignalDelay:
 
     def let_in(self, work: Callable[[], T]) -> T:
         "Run `work`, which signals may interrupt."
+        __tracebackhide__ = True
         self.release()
         return work()
 

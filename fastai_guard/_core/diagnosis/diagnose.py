@@ -28,17 +28,15 @@ from ..checks.moments import Inspection, Setup, WithoutBatch, WithoutGradients
 from ..checks.optimizer import wiring
 from .collector import Collector
 from ..fit.callback import guards_of
+from ..fit.context import Fit
 from ..fit.events import after_callbacks, before_callbacks
-from ..fit.supervisor import Fit
 from ..fit.trial import mock_fit, without_trace
-from ..fit.watcher import Watcher
-from ..guard.batches.labels import LabelWatcher
+from ..fit.watcher import Watcher, assemble
 from ..guard.batches.screening import ScreenWatcher
 from ..guard.callback import GuardCB
-from ..guard.moments.crashes import CrashWatcher
 from ..guard.moments.loss import LossWatcher
 from ..guard.moments.metrics import MetricWatcher, TrackerWatcher
-from ..guard.moments.setup import EpochWatcher, FirstStepWatcher, SetupWatcher, gradients_may_move
+from ..guard.moments.setup import SETUP_WATCHERS, FirstStepWatcher, SetupWatcher, gradients_may_move
 from ..items.positions import batch_size, length
 from ..state import network
 from ..state.callbacks import OwnCallback
@@ -49,14 +47,15 @@ from ..state.snapshot import Pinned, Snapshot, limits_of
 class _OneBatch(Watcher):
     "Ends the fit at the first step."
 
-    def __init__(self, fit: Fit, screen: ScreenWatcher) -> None:
-        super().__init__(fit)
-        self.screen = screen
+    screen: ScreenWatcher
+    setup: SetupWatcher
+    first_step: FirstStepWatcher
+    loss: LossWatcher
 
     @after_callbacks("after_backward")
     def stop_if_bad(self) -> None:
         if culprit := self.screen.verdict.culprit:
-            self.reporter.report([culprit])
+            self.report(culprit)
             self.stop()
 
     @after_callbacks("before_step", "after_batch")
@@ -99,25 +98,23 @@ def _trial(learn: Learner, collector: Collector, thawed: bool = False) -> bool:
     "Run one batch, and return whether it got as far as its gradients."
     _copy_lazy_model(learn)
     fit = Fit(learn, collector, {})
-    labels = LabelWatcher(fit)
-    screen = ScreenWatcher(fit, labels)
-    setup, first_step = SetupWatcher(fit), FirstStepWatcher(fit)
-    loss, trackers = LossWatcher(fit), TrackerWatcher(fit)
-    watchers = [labels, screen, loss, setup, first_step, EpochWatcher(fit), CrashWatcher(fit), _OneBatch(fit, screen)]
+    batch, metrics, trackers = _OneBatch(fit), MetricWatcher(fit), TrackerWatcher(fit)
+    watchers = assemble(fit, [*SETUP_WATCHERS, batch, _LastBatchWatcher])
+    metrics.loss = batch.loss  # metrics and trackers are tried after the batch, and take no part in it
     unwanted = [cb for cb in learn.cbs if isinstance(cb, ProgressCallback | OwnCallback)]
     with collector.collecting():  # with a stand-in, so that the user's guard records nothing
-        mock_fit(fit, [*watchers, _LastBatchWatcher(fit)], 1, GuardCB(ignore=collector.ignore), unwanted)
-    if not setup.has_loss:
+        mock_fit(fit, watchers, 1, GuardCB(ignore=collector.ignore), unwanted)
+    if not batch.setup.has_loss:
         collector.check(WithoutBatch(learn))
     else:
-        for foresee in (MetricWatcher(fit, loss).try_early, trackers.check_names, trackers.try_early):
+        for foresee in (metrics.try_early, trackers.check_names, trackers.try_early):
             with collector.collecting():
                 foresee()
     if not thawed and "all-frozen" in collector.first:
         return _thaw(learn) and _trial(learn, collector, thawed=True)
-    if not first_step.is_done and learn.opt is not None and not gradients_may_move(learn):
+    if not batch.first_step.is_done and learn.opt is not None and not gradients_may_move(learn):
         collector.check(WithoutGradients(learn))
-    return screen.last_good is not None
+    return batch.screen.last_good is not None
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #4a4e9a74
 def _group_rows(learn: Learner) -> list[tuple[object, ...]]:
@@ -136,7 +133,7 @@ def _group_rows(learn: Learner) -> list[tuple[object, ...]]:
     return rows
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #ba9d17f7
-def _scope(had_gradients: bool, ignored: Iterable[str]) -> list[str]:
+def _what_was_checked(had_gradients: bool, ignored: Iterable[str]) -> list[str]:
     "What was and was not checked."
     checked = "Checked: the set-up, one batch forward and backward, and the metrics and trackers."
     if not had_gradients:
@@ -163,4 +160,4 @@ def diagnose(self: Learner) -> Report:
         had_gradients = without_trace(self, partial(_examine, self, collector), Pinned)
     except GuardError as error:  # no room for the snapshot
         return Report([noted(error.findings[0], "so no check was run", severity="warning")], rows)
-    return Report(collector.findings(), rows, _scope(had_gradients, collector.ignore))
+    return Report(collector.findings(), rows, _what_was_checked(had_gradients, collector.ignore))

@@ -17,8 +17,8 @@ from fastcore.foundation import L
 from ..base.findings import Finding
 from ..base.options import Guard
 from ..base.reporter import Reporter
-from .supervisor import Fit, running
-from .watcher import Watcher
+from .context import Fit, running
+from .watcher import Watchers
 from ..state.callbacks import OwnCallback, own_cbs
 
 # %% ../../../nbs/core/fit/callback.ipynb #95dc5543
@@ -33,7 +33,7 @@ class SupervisingCallback(OwnCallback):
         if hasattr(type(self), event_name) or event_name in vars(self):
             return super().__call__(event_name)
 
-    def _watchers(self, fit: Fit) -> list[Watcher]:
+    def _watchers(self, fit: Fit) -> Watchers:
         "What this callback adds to a supervised fit."
         raise NotImplementedError
 

@@ -21,8 +21,8 @@ from fastai.callback.core import (
 )
 
 from ..base.signals import SignalDelay
+from .events import Participant
 from .step import Step
-from .watcher import Watcher
 
 # %% ../../../nbs/core/fit/interrupts.ipynb #6efb8501
 _CANCELS = (
@@ -41,7 +41,7 @@ class Interrupts(SignalDelay):
 
     deferred: BaseException | None = None  # raised by a callback itself, where a signal would have waited
 
-    def __init__(self, step: Step, watchers: Sequence[Watcher]) -> None:
+    def __init__(self, step: Step, watchers: Sequence[Participant]) -> None:
         super().__init__({signal.SIGINT, *(number for watcher in watchers for number in watcher.signals)})
         self.step, self.watchers = step, watchers
 
@@ -69,6 +69,7 @@ class Interrupts(SignalDelay):
 
     def call(self, cb: Callback, event: str) -> None:
         "Send `event` to `cb`."
+        __tracebackhide__ = True
         try:
             cb(event)
         except BaseException as error:

@@ -19,8 +19,9 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from ..base.signals import SignalDelay
-from .supervisor import Fit
-from .watcher import Watcher
+from .context import Fit
+from .supervisor import supervise
+from .watcher import Watcher, Watchers
 from ..state.callbacks import is_observer, own_cbs
 from ..state.snapshot import Snapshot
 
@@ -44,15 +45,13 @@ class _NoRecords(Watcher):
         return True
 
     def start(self) -> None:
-        self.subclassed = [cb for cb in own_cbs(self.learn) if not type(cb).__module__.startswith("fastai_guard.")]
+        self.subclassed = [cb for cb in own_cbs(self.learn) if type(cb).__module__ != "fastai_guard"]
 
     def muted(self, event: str) -> Sequence[Callback]:
         return self.subclassed
 
 # %% ../../../nbs/core/fit/trial.ipynb #45ed682f
-def mock_fit(
-    fit: Fit, watchers: Sequence[Watcher], n_epoch: int, cbs: Any = None, drop: Iterable[Callback] = ()
-) -> None:
+def mock_fit(fit: Fit, watchers: Watchers, n_epoch: int, cbs: Any = None, drop: Iterable[Callback] = ()) -> None:
     "Run `fit` with `cbs`, and without `drop` and the observers. Call it inside `without_trace`."
     learn, added = fit.learn, [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
     learn.logger = noop
@@ -60,5 +59,5 @@ def mock_fit(
         learn.cbs = L(cb for cb in learn.cbs if not is_observer(cb) and cb not in drop)
         vars(learn).setdefault("lr_finder", None)
         fit.make_optimizer()
-        fit.run(lambda: learn.fit(n_epoch), [*watchers, _NoRecords(fit)])
+        supervise(fit, partial(learn.fit, n_epoch), [*watchers, _NoRecords])
         fit.cleanup.autocast()

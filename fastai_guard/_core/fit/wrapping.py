@@ -34,12 +34,16 @@ def _wrap(cls: type, name: str, f: Method, once: bool = True) -> None:
 
     @wraps(stock)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         if once and name in _needed and (outer := getattr(type(self), name)) is not method and _is_wrapper(outer):
             return stock(self, *args, **kwargs)  # the outer wrapper has done the work
         try:
             return f(stock, self, *args, **kwargs)
         except GuardError as error:  # a diagnosis needs no stack trace; its cause keeps its own
             raise error.with_traceback(None) from error.__cause__
+        except BaseException as error:  # this frame would only repeat that of `f`
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
 
     vars(method)["_guard_wrapper"] = method
     setattr(cls, name, method)

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ..base.findings import Finding, fact_of
 from ..base.tensors import stored
+from ..fit.context import Fit
 from ..fit.events import after_callbacks
-from ..fit.supervisor import Fit
 from .running import Runner, RunWatcher, fault_of, is_bad_data
 
 # %% ../../../nbs/core/sweep/curve.ipynb #6d21180b
@@ -30,7 +30,7 @@ class _StopRule:
         self.grace, self.best, self.margin = num_it // 10, math.inf, math.inf
         self.seen, self.low, self.high = 0, math.inf, -math.inf
 
-    def has_blown_up(self, smooth: float, loss: float) -> bool:
+    def stops_at(self, smooth: float, loss: float) -> bool:
         self.seen, self.low, self.high = self.seen + 1, min(self.low, loss), max(self.high, loss)
         signed = self.low < 0 or smooth <= 0
         if smooth < self.best or (self.seen == self.grace and (signed or smooth > 2 * self.best)):
@@ -81,7 +81,7 @@ class _CurveWatcher(RunWatcher):
         self.lrs, self.smooth = list[float](), list[Tensor]()
         self.stock_length = 0  # if the sweep were to end in the present run of bad batches
 
-    def has_blown_up(self) -> bool:
+    def loss_is_up(self) -> bool:
         return self.blown_up
 
     def gives_up(self) -> bool:
@@ -90,7 +90,7 @@ class _CurveWatcher(RunWatcher):
     def skip(self, culprit: Finding) -> NoReturn:
         if not is_bad_data(culprit) and all(map(is_bad_data, self.bad_run[:-1])):
             stops = self.finder.stop_div and stored(self.learn.loss).isinf().any()  # fastai never stops at a NaN
-            self.stock_length = self.fit.ranks.share(len(self.lrs) + 1 if stops else self.finder.num_it)
+            self.stock_length = self.ranks.share(len(self.lrs) + 1 if stops else self.finder.num_it)
         super().skip(culprit)
 
     @after_callbacks("before_fit")
@@ -101,7 +101,7 @@ class _CurveWatcher(RunWatcher):
     def stop_if_done(self) -> None:
         if len(self.smooth) > self.rule.seen:
             smooth = float(self.smooth[-1])
-            self.blown_up = self.rule.has_blown_up(smooth, self.losses[-1] if self.losses else smooth)
+            self.blown_up = self.rule.stops_at(smooth, self.losses[-1] if self.losses else smooth)
         if (self.blown_up and self.finder.stop_div) or self.learn.train_iter >= self.finder.num_it:
             raise CancelFitException
 

@@ -19,19 +19,20 @@ from ..base.findings import Finding, noted
 from ..base.ranks import Ranks
 from ..base.reporter import Reporter
 from ..base.tensors import SMALL, nonfinite, stored
+from ..base.wording import is_numerical
 from ..checks.moments import EpochStart
 from ..checks.nonfinite import numerics
 from ..checks.registry import faults
 from ..fit.callback import guards_of, own_cbs_added
-from ..fit.events import after_callbacks, before_callbacks
-from ..fit.supervisor import Fit
+from ..fit.context import Fit
+from ..fit.events import Phase, after_callbacks, before_callbacks
 from ..fit.trial import mock_fit, without_trace
 from ..fit.watcher import Watcher
-from ..guard.batches.labels import LabelWatcher
 from ..guard.batches.screening import ScreenWatcher
 from ..guard.batches.skipping import SkipWatcher
 from ..guard.callback import GuardCB
-from ..guard.moments.setup import setup_watchers
+from ..guard.divergence.trend import LogWatcher
+from ..guard.moments.setup import SETUP_WATCHERS
 from ..state import network
 from ..state.snapshot import Snapshot, limits_of
 
@@ -49,19 +50,27 @@ def is_bad_data(culprit: Finding) -> bool:
     "Whether the batch would be bad at any rate."
     return culprit.code == "nonfinite-input"
 
+# %% ../../../nbs/core/sweep/running.ipynb #42a589bd
+class _BlownUp(Exception):
+    pass
+
 
 class RunWatcher(Watcher):
-    "Keeps the loss of each good batch, and skips the others. A subclass says when the run ends."
+    "Skips the bad batches of a run. A subclass says when the run ends."
 
+    order = Phase.STOP
+    skips: SkipWatcher
+    logging: LogWatcher
+    bad_run: Sequence[Finding] = ()  # the bad batches since the last good one
+    blames_weights = False  # for the exception that has ended the run
     last_bad: Finding | None = None
 
-    def __init__(self, fit: Fit) -> None:
-        super().__init__(fit)
-        self.skips = SkipWatcher(fit, _QuickScreen(fit, LabelWatcher(fit)))
-        self.losses: list[float] = []  # not smoothed
-        self.bad_run: list[Finding] = []  # the bad batches since the last good one
+    @property
+    def losses(self) -> list[float]:
+        "The loss of each good batch, not smoothed."
+        return self.logging.log.losses
 
-    def has_blown_up(self) -> bool:
+    def loss_is_up(self) -> bool:
         "Whether the loss is far above where it was."
         raise NotImplementedError
 
@@ -74,14 +83,13 @@ class RunWatcher(Watcher):
         earlier, self.bad_run = self.bad_run, self.skips.run
         if self.bad_run:
             self.skip(self.bad_run[-1])
-        self.losses.append(self.skips.last_loss)
-        if earlier and not self.has_blown_up():
+        if earlier and not self.loss_is_up():
             self.reporter.report(noted(f, "the batch was skipped") for f in earlier if not is_bad_data(f))
 
     def skip(self, culprit: Finding) -> NoReturn:
         self.last_bad = culprit
         if is_bad_data(culprit):
-            self.reporter.report([noted(culprit, "the batch was skipped")])
+            self.report(noted(culprit, "the batch was skipped"))
         if self.gives_up() or (not is_bad_data(culprit) and nonfinite(network.parameters(self.learn))):
             raise CancelFitException
         self.skips.cancel()
@@ -90,31 +98,19 @@ class RunWatcher(Watcher):
     def use_plain_loss(self) -> None:
         self.learn.loss = stored(self.learn.loss)  # fastai's subclass is slow to record
 
+    def interrupted(self, error: BaseException) -> None:
+        good = self.skips.screen.last_good if is_numerical(error) and self.fit.step.taken else None
+        self.blames_weights = bool(good and (self.loss_is_up() or numerics.fails_now(self.learn, good)))
+
+    def failed(self, error: BaseException) -> None:
+        if self.blames_weights:
+            raise _BlownUp from error
+
 # %% ../../../nbs/core/sweep/running.ipynb #21a9f2c6
 def fault_of(watcher: RunWatcher) -> Finding | None:
     "The bad batch that ended the run, unless the rate may be to blame."
     at_any_rate = not watcher.fit.step.taken or any(map(is_bad_data, watcher.bad_run))
     return watcher.bad_run[-1] if watcher.bad_run and at_any_rate else None
-
-# %% ../../../nbs/core/sweep/running.ipynb #84e53978
-class _BlownUp(Exception):
-    pass
-
-
-class _NumericalCrashWatcher(Watcher):
-    blames_weights = False
-
-    def __init__(self, fit: Fit, run: RunWatcher) -> None:
-        super().__init__(fit)
-        self.run = run
-
-    def interrupted(self, error: BaseException) -> None:
-        good = self.run.skips.screen.last_good if numerics.is_numerical(error) and self.fit.step.taken else None
-        self.blames_weights = bool(good and (self.run.has_blown_up() or numerics.fails_now(self.learn, good)))
-
-    def failed(self, error: BaseException) -> None:
-        if self.blames_weights:
-            raise _BlownUp from error
 
 # %% ../../../nbs/core/sweep/running.ipynb #32252b3c
 @dataclass
@@ -134,18 +130,11 @@ class Runner:
         return batches * Ranks(self.learn).size // len(self.learn.dls.train) + 1
 
     def run(
-        self,
-        watcher: RunWatcher,
-        n_epoch: int,
-        cbs: Sequence[Callback] = (),
-        drop: Sequence[Callback] = (),
-        others: Sequence[Watcher] = (),
+        self, watcher: RunWatcher, n_epoch: int, cbs: Sequence[Callback] = (), drop: Sequence[Callback] = ()
     ) -> bool:
-        "Train under `watcher` and `others`, with `cbs` and without `drop`. True if a blow-up made it raise."
-        fit, skips = watcher.fit, watcher.skips
-        watchers = [skips.screen.labels, skips.screen, skips, watcher, _NumericalCrashWatcher(fit, watcher)]
+        "Train under `watcher`, with `cbs` and without `drop`. True if a blow-up made it raise."
         try:
-            mock_fit(fit, [*watchers, *others, *setup_watchers(fit)], n_epoch, [*cbs, *self.cbs], drop)
+            mock_fit(watcher.fit, [_QuickScreen, watcher, *SETUP_WATCHERS], n_epoch, [*cbs, *self.cbs], drop)
         except _BlownUp:
             return True
         return False

@@ -13,7 +13,6 @@ from functools import cached_property
 from statistics import median
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from fastai.callback.training import GradientAccumulation
 
@@ -21,7 +20,7 @@ from ...base.findings import Finding, noted
 from fastai_guard._core.checks.learning.progress import (
     FIRST_BATCHES,
     STAYED_UP,
-    Progress,
+    LossLog,
     blow_up_limit,
     first_level,
     has_blown_up,
@@ -39,7 +38,7 @@ from ...state import network
 class Trained(Moment):
     "A fit has ended, or has run long enough to be judged."
 
-    progress: Progress
+    log: LossLog
     steps: int  # How often the optimizer has stepped
     weights: WeightSample  # From before the first step
     xb: Sequence[Any]  # The inputs of a recent training batch
@@ -90,10 +89,10 @@ def _bad_inputs(at: Trained) -> Iterator[Cause]:
 
 
 def _huge_targets(at: Trained) -> Iterator[Cause]:
-    if at.progress.baseline is None or KINDS[at.progress.baseline.func] != "numbers":
+    if at.log.baseline is None or KINDS[at.log.baseline.func] != "numbers":
         return
-    targets = torch.cat(at.progress.first_targets).float()
-    if (size := targets.square().nanmean().sqrt().item()) > HUGE_TARGET and first_level(at.progress) > size / 2:
+    targets = torch.cat(at.log.first_targets).float()
+    if (size := targets.square().nanmean().sqrt().item()) > HUGE_TARGET and first_level(at.log) > size / 2:
         fix = "Scale the targets, as in (y - y.mean()) / y.std(), and build the model again."
         yield Cause(f"the targets are huge: their typical size is {size:.3g}", fix, {"target_size": size})
 
@@ -118,15 +117,11 @@ def _hardly_moved(at: Trained) -> Iterator[Cause]:
         yield Cause(note, fix, {"change": at.change})
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #1e674978
-def _running_means(progress: Progress) -> np.ndarray:
-    return np.convolve(progress.losses, np.ones(STAYED_UP) / STAYED_UP, "valid")
-
-
 def _unstable(at: Trained, constant: float) -> Iterator[Cause]:
-    means = _running_means(at.progress)
+    means = at.log.running_means()
     if at.change <= MOVED_FAR:
         return
-    if means.max() > blow_up_limit(at.progress):
+    if means.max() > blow_up_limit(at.log):
         yield Cause(f"the loss shot up to {means.max():.3g} on the way", _lower_rate(at), {})
     elif means.min() < constant / 2:
         yield Cause(f"the loss had been down to {means.min():.3g}, and rose again", _lower_rate(at), {})
@@ -143,7 +138,7 @@ LEAP = 1000  # times the limit, from one batch to the next
 
 
 def _rise(at: Trained) -> Cause:
-    losses, limit = at.progress.losses, blow_up_limit(at.progress)
+    losses, limit = at.log.losses, blow_up_limit(at.log)
     n = next(n for n, loss in enumerate(losses) if loss > limit)
     if n >= FIRST_BATCHES and losses[n] > LEAP * abs(limit) and losses[n - 1] <= max(losses[:FIRST_BATCHES]):
         note = f"it leapt from {losses[n - 1]:.3g} to {losses[n]:.3g} in one batch, number {n} of the fit"
@@ -154,10 +149,10 @@ def _rise(at: Trained) -> Cause:
 @check("blow-up")
 def blown_up(at: Trained) -> Iterator[Finding]:
     "A loss that rose far above where it began, and did not come back."
-    if not at.is_over or not has_blown_up(at.progress):
+    if not at.is_over or not has_blown_up(at.log):
         return
-    losses = at.progress.losses
-    first, last = first_level(at.progress), median(losses[-STAYED_UP:])
+    losses = at.log.losses
+    first, last = first_level(at.log), median(losses[-STAYED_UP:])
     fact = f"The training loss has blown up: it began at {first:.3g}, and ended at {last:.3g}."
     evidence = {"first": first, "best": min(losses), "last": last, "lr": at.lr}
     yield _explained("blow-up", fact, evidence, [*_bad_inputs(at), _rise(at)])
@@ -169,13 +164,13 @@ LEAST_STEPS = 200
 @check("not-learning")
 def no_better_than_constant(at: Trained) -> Iterator[Finding]:
     "A model that does no better than a constant, even on its training data."
-    found = scores(at.progress) if at.steps >= LEAST_STEPS else None
-    if found is None or not found.is_no_better or has_blown_up(at.progress):
+    found = scores(at.log) if at.steps >= LEAST_STEPS else None
+    if found is None or not found.is_no_better or has_blown_up(at.log):
         return
     if not at.is_over and at.vitals.dead_share < 1:
         return
     causes = [*_bad_inputs(at), *_huge_targets(at), *_dead_units(at), *_unstable(at, found.constant)]
-    if not causes and is_still_improving(at.progress):
+    if not causes and is_still_improving(at.log):
         return
     fact = (
         f"The model has not learnt: after {at.steps} steps its training loss is {found.model:.3g}, "
@@ -191,7 +186,7 @@ def never_stepped(at: Trained) -> Iterator[Finding]:
     "A fit in which the optimizer never stepped."
     if at.steps or not at.is_over or at.change:
         return
-    batches, causes = len(at.progress.losses), []
+    batches, causes = len(at.log.losses), []
     for cb in at.learn.cbs:
         if isinstance(cb, GradientAccumulation) and batches and 0 < cb.count < cb.n_acc:
             note = f"GradientAccumulation steps once it has n_acc={cb.n_acc} rows, and the whole fit had {cb.count}"

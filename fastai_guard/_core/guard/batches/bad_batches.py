@@ -9,10 +9,9 @@ __all__ = ['MANY_SKIPPED', 'BadBatchWatcher']
 from typing import NoReturn
 
 from ...base.findings import Finding, counted, fact_of, noted
-from ...fit.events import after_callbacks, before_callbacks
-from ...fit.supervisor import Fit
+from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.watcher import Watcher
-from .blame import weights_to_blame
+from .skipping import SkipWatcher
 from ..divergence.stopping import DivergenceWatcher
 
 # %% ../../../../nbs/core/guard/batches/bad_batches.ipynb #e75df966
@@ -30,44 +29,53 @@ def _many_skipped(skipped: int, batches: int, example: Finding) -> Finding:
 class BadBatchWatcher(Watcher):
     "Applies the guard's options to bad batches, and counts them."
 
-    in_epoch = 0
+    order = Phase.STOP
+    skips: SkipWatcher
+    divergence: DivergenceWatcher
 
-    def __init__(self, fit: Fit, divergence: DivergenceWatcher) -> None:
-        super().__init__(fit)
-        self.divergence, self.skips, self.guard = divergence, divergence.skips, fit.reporter.guards[-1]
+    def __post_init__(self) -> None:
+        self.in_epoch: list[Finding] = []  # why each batch was skipped
 
     @after_callbacks("after_backward")
     def skip_or_stop(self) -> None:
         if not self.skips.run:
             return
-        culprit = self.latest = self.skips.run[-1]
+        culprit, guard = self.skips.run[-1], self.reporter.guards[-1]
         self.divergence.check_weights()
-        if self.guard.on_nonfinite == "raise":
-            if weights_to_blame(self.divergence.trend, culprit):
+        if guard.on_nonfinite == "raise":
+            if self.divergence.weights_to_blame(culprit):
                 self.divergence.diverge("the weights have blown up", fact_of(culprit))
             raise self.reporter.error(noted(culprit, "the batch was undone, so the model is as it was before it"))
-        self.in_epoch += 1
-        if len(self.skips.run) >= self.guard.max_bad_batches or self.in_epoch >= self.learn.n_iter:
+        self.in_epoch.append(culprit)
+        if len(self.skips.run) >= guard.max_bad_batches or len(self.in_epoch) >= self.learn.n_iter:
             self.give_up(culprit)
-        self.reporter.report(
-            [noted(culprit, f"the batch was skipped (step {self.learn.train_iter}), and its effects were undone")]
+        self.divergence.before_skip(culprit)
+        self.report(
+            noted(culprit, f"the batch was skipped (step {self.learn.train_iter}), and its effects were undone")
         )
         self.skips.cancel()
 
     def give_up(self, culprit: Finding) -> NoReturn:
         run = f"{counted(len(self.skips.run), 'batch', 'batches')} in a row"
-        if weights_to_blame(self.divergence.trend, culprit, is_long_run=True):
+        if self.divergence.weights_to_blame(culprit, is_long_run=True):
             self.divergence.diverge(f"{run} were not finite", fact_of(culprit))
         code, state = culprit.code, "no step was taken, so the model is as it was before the fit"
         if self.fit.step.taken:
             code, state = "nonfinite-input", "the model is as it was after its last good step"
         raise self.reporter.error(noted(culprit, f"{run} were not finite, so the fit has stopped; {state}", code=code))
 
+    @before_callbacks("after_step")
+    def require_screening(self) -> None:
+        if self.skips.screen.last_good is None and "guard-bypassed" not in self.reporter.first:
+            message = "The guard cannot check batches for NaN: this learner steps without sending after_backward."
+            fix = "Where the training step was replaced, call self('after_backward') between backward() and the step."
+            self.report(Finding("guard-bypassed", "warning", message, {"event": "after_backward"}, fix))
+
     def went_back(self) -> None:
-        self.in_epoch = 0
+        self.in_epoch = []
 
     @before_callbacks("after_epoch")
     def count_epoch(self) -> None:
-        skipped, self.in_epoch = self.in_epoch, 0
-        if skipped > max(MANY_SKIPPED * self.fit.step.batches, 1):  # one batch is never many
-            self.reporter.report([_many_skipped(skipped, self.fit.step.batches, self.latest)])
+        skipped, self.in_epoch = self.in_epoch, []
+        if len(skipped) > max(MANY_SKIPPED * self.fit.step.batches, 1):  # one batch is never many
+            self.report(_many_skipped(len(skipped), self.fit.step.batches, skipped[-1]))

@@ -19,7 +19,7 @@ from ...base.tensors import nonfinite, tensors_in
 from ...checks.loss.kernels import KernelShield, Screened, ScreenedCall
 from ...checks.loss.kinds import is_users_loss
 from ...checks.loss.labels import Labels, ignore_index, mask_labels, out_of_range
-from ...fit.events import after_callbacks, before_callbacks
+from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.watcher import Watcher
 from ...state import network
 
@@ -59,6 +59,7 @@ def _bad_labels(learn: Learner, calls: Sequence[ScreenedCall], is_wanted: bool) 
 class LabelWatcher(Watcher):
     "Keeps bad values from the loss, and knows whether the present batch had any."
 
+    order = Phase.SCREEN
     labels: Labels | None = None  # of the present batch, if any of them may be wrong
     calls: Sequence[ScreenedCall] = ()  # that the shield has screened in the present batch
     shield: KernelShield | None = None  # while the loss is being computed
@@ -104,11 +105,11 @@ class LabelWatcher(Watcher):
         flags = [self.labels.bad.any()] if self.labels else [call.is_bad() for call in self.calls]
         return torch.stack([flag.to(like) for flag in flags]).sum() if flags else like.new_zeros(())
 
-    def report(self) -> None:
+    def raise_bad_labels(self) -> None:
         "Raise on every rank, once the flag has been read on any."
         labels = self.labels or _bad_labels(self.learn, self.calls, self.reporter.wants("target-out-of-range"))
         mine = [out_of_range(self.learn, labels)] if labels and labels.bad.any() else []
         if self.labels and is_users_loss(self.learn):
             note = "if your loss maps the labels itself, use GuardCB(ignore=['target-out-of-range'])"
             mine = [noted(finding, note) for finding in mine]
-        self.reporter.report(mine, self.fit.ranks)
+        self.reporter.report(mine, self.ranks)

@@ -18,8 +18,7 @@ from torch import Tensor
 from ...base.findings import Finding, noted
 from ...base.origins import is_fastais
 from ...base.tensors import SMALL, can_overflow, is_finite
-from ...fit.events import after_callbacks, before_callbacks
-from ...fit.supervisor import Fit
+from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.watcher import Watcher
 from .screening import ScreenWatcher
 from ...state.callbacks import OwnCallback
@@ -37,15 +36,16 @@ def _small_tensors(learn: Learner) -> list[tuple[dict[str, Any], str, Tensor]]:
 
 # %% ../../../../nbs/core/guard/batches/skipping.ipynb #ebc733c8
 class SkipWatcher(Watcher):
-    "Undoes each batch that the screen calls bad. It must come before the watchers that ask for `run`."
+    "Undoes each batch that the screen calls bad."
 
+    order = Phase.UNDO
+    screen: ScreenWatcher
+    averages: Sequence[tuple[dict[str, Any], str, Tensor]] = ()  # as they were before the present batch
     last_loss = 0.0  # of a good batch
     is_skipping = False
     skipped = 0  # batches in this fit
 
-    def __init__(self, fit: Fit, screen: ScreenWatcher) -> None:
-        super().__init__(fit)
-        self.screen = screen
+    def __post_init__(self) -> None:
         self.run: list[Finding] = []  # the bad batches since the last good one
 
     @before_callbacks("before_batch")
@@ -73,6 +73,13 @@ class SkipWatcher(Watcher):
         for cb in self.learn.cbs:
             if loses_gradients and isinstance(cb, GradientAccumulation):
                 cb.count = 0
+
+    def prepare_rerun(self) -> None:
+        "Undo what the present batch has done so far, and let go of its activations."
+        self.fit.abandon_batch()
+        self.undo()
+        self.fit.step.forget_batch()
+        vars(self.learn).update(pred=None, loss_grad=None, loss=self.learn.loss.detach())
 
     def went_back(self) -> None:
         self.run = []

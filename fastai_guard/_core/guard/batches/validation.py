@@ -8,34 +8,26 @@ __all__ = ['ValidationWatcher']
 # %% ../../../../nbs/core/guard/batches/validation.ipynb #8ce4541a
 import math
 
-from fastai.learner import Learner
 from fastcore.basics import groupby
 
 from ...base.findings import Finding, fact_of, noted
 from ...checks.moments import BadBatch
 from ...checks.nonfinite.bad_values import combined
-from ...fit.events import after_callbacks, before_callbacks
-from ...fit.supervisor import Fit
+from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.watcher import Watcher
-from .blame import is_in_rows
 from .screening import ScreenWatcher, culprit_on_any_rank
-from ..divergence.stopping import DivergenceWatcher
+from ..divergence.stopping import DivergenceWatcher, is_in_rows
 
 # %% ../../../../nbs/core/guard/batches/validation.ipynb #49eb6552
-def _summed_up(learn: Learner, same: list[Finding], batches: int) -> Finding:
-    "One finding for all the bad batches of one code."
-    note = f"{len(same)} of {batches} validation batches are like this, so valid_loss is not finite"
-    return noted(combined(learn, same), note)
-
-# %% ../../../../nbs/core/guard/batches/validation.ipynb #cb9c9d03
 class ValidationWatcher(Watcher):
     "Collects the bad validation batches of an epoch."
 
+    order = Phase.JUDGE
+    screen: ScreenWatcher
+    divergence: DivergenceWatcher
     culprit: Finding | None = None  # of the present batch
 
-    def __init__(self, fit: Fit, screen: ScreenWatcher, divergence: DivergenceWatcher) -> None:
-        super().__init__(fit)
-        self.screen, self.divergence = screen, divergence
+    def __post_init__(self) -> None:
         self.begin()
 
     @before_callbacks("before_validate")
@@ -67,11 +59,14 @@ class ValidationWatcher(Watcher):
             return
         if len(bad) == batches and not all(map(is_in_rows, bad)) and bad[0].code != "nonfinite-state":
             self.divergence.diverge("the loss is not finite on any validation batch", fact_of(bad[0]))
-        self.report(bad, batches)
+        self.sum_up(bad, batches)
 
     def interrupted(self, error: BaseException) -> None:
         if isinstance(error, Exception):  # a metric may have crashed on these rows
-            self.report(list(filter(is_in_rows, self.bad)), self.batches)
+            self.sum_up(list(filter(is_in_rows, self.bad)), self.batches)
 
-    def report(self, bad: list[Finding], batches: int) -> None:
-        self.reporter.report(_summed_up(self.learn, same, batches) for same in groupby(bad, "code").values())
+    def sum_up(self, bad: list[Finding], batches: int) -> None:
+        "Report one finding for all the bad batches of each code."
+        for same in groupby(bad, "code").values():
+            note = f"{len(same)} of {batches} validation batches are like this, so valid_loss is not finite"
+            self.report(noted(combined(self.learn, same), note))

@@ -9,8 +9,7 @@ __all__ = ['RollbackWatcher']
 from contextlib import suppress
 
 from ...base.findings import GuardError, noted
-from ...fit.events import after_callbacks, before_callbacks
-from ...fit.supervisor import Fit
+from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.watcher import Watcher
 from .trend import TrendWatcher
 from ...state.snapshot import Rollback, Snapshot
@@ -19,13 +18,14 @@ from ...state.snapshot import Rollback, Snapshot
 class RollbackWatcher(Watcher):
     "Owns the copy, and `guard.discarded`."
 
+    order = Phase.STOP
+    trend: TrendWatcher
+    keeps_history = False
     copy: Rollback | None = None
     point = ""  # where in the fit the copy is from
 
-    def __init__(self, fit: Fit, trend: TrendWatcher) -> None:
-        super().__init__(fit)
-        self.trend = trend
-        self.is_wanted = fit.reporter.guards[-1].rollback and fit.reporter.wants("diverged")
+    def __post_init__(self) -> None:
+        self.is_wanted = self.reporter.guards[-1].rollback and self.reporter.wants("diverged")
 
     def start(self) -> None:
         self.publish(None)
@@ -44,25 +44,22 @@ class RollbackWatcher(Watcher):
     def renew(self) -> None:
         if self.is_wanted and self.copy and self.trend.was_steady:
             self.take(f"the end of epoch {self.learn.epoch - 1}")
-            for watcher in self.fit.routes.watchers if self.is_wanted else ():
+            for watcher in self.fit.watchers if self.is_wanted else ():
                 watcher.rollback_renewed()
-
-    def new_copy(self) -> Rollback:
-        return Rollback(self.learn)
 
     def take(self, point: str) -> None:
         try:
             if self.copy:
                 self.copy.renew()
             else:
-                self.copy = self.new_copy()
+                self.copy = Rollback(self.learn, history=self.keeps_history)
             self.point = point
         except GuardError as error:
             self.is_wanted = False
             outcome = (
                 f"a rollback would go back to {self.point}" if self.copy else "training goes on without a rollback"
             )
-            self.reporter.report([noted(error.findings[0], outcome, severity="warning")])
+            self.report(noted(error.findings[0], outcome, severity="warning"))
 
     def go_back(self) -> None:
         "Restore the copy, if there is one, and keep what it replaces."
@@ -70,6 +67,6 @@ class RollbackWatcher(Watcher):
             with suppress(GuardError):  # with no room for a second copy, `discarded` stays None
                 self.publish(Rollback(self.learn))
             self.copy.restore()
-            for watcher in self.fit.routes.watchers:
+            for watcher in self.fit.watchers:
                 watcher.rolled_back()
             self.fit.clean()  # the copy is from the middle of the fit

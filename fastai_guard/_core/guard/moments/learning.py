@@ -6,43 +6,35 @@
 __all__ = ['LearningWatcher']
 
 # %% ../../../../nbs/core/guard/moments/learning.ipynb #fbf63a6f
-import math
 from collections.abc import Sequence
 from typing import Any
-
-from fastai.callback.schedule import LRFinder
 
 from ...base.findings import code_of
 from ...base.tensors import has_values
 from ...checks.learning.outcome import LEAST_STEPS, Trained
-from ...checks.learning.progress import Progress, looks_stuck
+from ...checks.learning.progress import looks_stuck
 from ...checks.learning.vitals import WeightSample
 from ...checks.registry import faults
-from ...fit.events import after_callbacks, before_callbacks
-from ...fit.supervisor import Fit
+from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.watcher import Watcher
-from ..batches.screening import ScreenWatcher
+from ..divergence.trend import TrendWatcher
 from .loss import LossWatcher
 
 # %% ../../../../nbs/core/guard/moments/learning.ipynb #26c4960e
 class LearningWatcher(Watcher):
     "Runs the checks on the course of training."
 
+    order = Phase.OUTCOME
+    trend: TrendWatcher
+    loss: LossWatcher
     weights: WeightSample | None = None  # from before the first step
     xb: Sequence[Any] = ()  # of the latest full batch, since an epoch's last may have one row
     is_resumed = has_trained = False  # the latter once an epoch has got to the end of its training
     next_look = LEAST_STEPS  # the step after which an epoch's end is judged too
 
-    def __init__(self, fit: Fit, screen: ScreenWatcher, loss: LossWatcher) -> None:
-        super().__init__(fit)
-        self.screen, self.loss, self.progress = screen, loss, Progress()
-
-    def start(self) -> None:
-        self.is_off = "gan_trainer" in vars(self.learn) or any(isinstance(cb, LRFinder) for cb in self.learn.cbs)
-
     @after_callbacks("before_train")
     def begin(self) -> None:
-        if self.weights is None and not self.is_off:
+        if self.weights is None and self.trend.has_one_loss:
             self.weights = WeightSample(p for p in self.learn.model.parameters() if p.requires_grad and has_values(p))
 
     @before_callbacks("after_train")
@@ -51,15 +43,15 @@ class LearningWatcher(Watcher):
 
     @after_callbacks("after_backward")
     def add_batch(self) -> None:
-        verdict, progress = self.screen.verdict, self.progress
-        if self.is_off or verdict.culprit or not math.isfinite(verdict.loss):
+        log = self.trend.log
+        if self.weights is None or not self.trend.screen.verdict.counts:
             return
         if not self.xb:  # the first gradients show which weights take part
             self.weights = WeightSample(p for p in self.fit.step.params if p.grad is not None)
             self.is_resumed = self.learn.train_iter > 0
-        if progress.baseline is None and self.loss.is_done and self.loss.baseline:
-            progress.start_comparing(self.loss.baseline, self.loss.samples)
-        progress.add(verdict.loss, self.learn.yb)
+        if log.baseline is None and self.loss.is_done and self.loss.baseline:
+            log.start_comparing(self.loss.baseline, self.loss.samples)
+        log.add_targets(self.learn.yb)
         if not self.xb or self.fit.step.drawn < self.learn.n_iter:
             self.xb = self.learn.xb
 
@@ -67,7 +59,7 @@ class LearningWatcher(Watcher):
     def judge_early(self) -> None:
         if self.fit.step.taken >= self.next_look and self.learn.epoch + 1 < self.learn.n_epoch:
             self.next_look = 2 * self.fit.step.taken
-            if looks_stuck(self.progress):
+            if looks_stuck(self.trend.log):
                 self.judge(is_over=False)
 
     @before_callbacks("after_fit")
@@ -75,6 +67,6 @@ class LearningWatcher(Watcher):
         steps = self.fit.step.taken
         if self.weights is None or (not steps and (self.is_resumed or not self.has_trained)):
             return
-        at = Trained(self.learn, self.progress, steps, self.weights, self.xb, is_over)
+        at = Trained(self.learn, self.trend.log, steps, self.weights, self.xb, is_over)
         warned = [code for code, finding in self.reporter.first.items() if finding.severity == "warning"]
         self.reporter.report(fault for fault in faults(at, self.reporter, warned) if code_of(fault) not in warned)

@@ -11,31 +11,29 @@ import math
 import torch
 from torch import Tensor
 
-from ...base.findings import Finding, noted
+from ...base.errors import could_not
 from ...base.tensors import is_finite, plain
-from ...checks.learning.baseline import Baseline, baseline_of, sample_of
+from ...checks.learning.baseline import Baseline, baseline_of, target_sample
 from ...checks.learning.progress import FIRST_BATCHES
 from ...checks.loss.calls import Listener, LossComputed, TorchCall, criteria
 from ...checks.loss.last_step import Bounds
 from ...checks.loss.targets import OneTarget, Targets, TargetsSeen, may_be_one_class, pooled, targets_of
-from ...checks.registry import faults
-from ...fit.events import after_callbacks, before_callbacks
-from ...fit.supervisor import Fit
-from ...fit.watcher import Watcher
+from ...fit.events import Phase, after_callbacks, before_callbacks
+from .crashes import CheckingWatcher
 from ...items.positions import length
 
 # %% ../../../../nbs/core/guard/moments/loss.ipynb #cc25d359
 CODES_OF_THE_LOSS = ("output-mismatch", "loss-broadcast", "target-mismatch", "not-learning", "blow-up")
 
 
-class LossWatcher(Watcher):
+class LossWatcher(CheckingWatcher):
     "Runs the checks on outputs and targets."
 
+    order = Phase.SETUP
     calls: list[TorchCall] | None = None  # of the present batch
     baseline: Baseline | None = None  # if every batch so far has shown the same formula
 
-    def __init__(self, fit: Fit) -> None:
-        super().__init__(fit)
+    def __post_init__(self) -> None:
         self.targets: list[list[Targets]] = []  # for each batch, one for each criterion
         self.samples: list[Tensor] = []  # of each batch's targets, as the loader gave them
         self.listener, self.may_be_one_class = Listener(), False
@@ -65,14 +63,21 @@ class LossWatcher(Watcher):
             return
         at = LossComputed(self.learn, calls)
         if not self.targets:
-            self.reporter.report(faults(at, self.reporter))
+            self.check(at)
         try:
-            _note_batch(self, at)
+            self.note_batch(at)
         except Exception as error:
             self.is_done, self.baseline = True, None
-            self.reporter.report([_could_not_follow(error)])
+            self.report(could_not("follow the loss, so it will not look for target-mismatch or not-learning", error))
         if len(self.targets) == FIRST_BATCHES:
             self.check_targets()
+
+    def note_batch(self, at: LossComputed) -> None:
+        found = criteria(at)
+        self.baseline = baseline_of(self.learn, found) if not self.targets or self.baseline else None
+        self.targets.append([targets_of(at, criterion) for criterion in found])
+        if self.baseline:
+            self.samples.append(target_sample(self.learn.y))
 
     @before_callbacks("after_fit")
     def check_targets(self) -> None:
@@ -80,33 +85,17 @@ class LossWatcher(Watcher):
             self.is_done = True
             at = TargetsSeen(self.learn, pooled(self.targets))
             self.may_be_one_class = may_be_one_class(at)
-            self.reporter.report(faults(at, self.reporter))
-
-# %% ../../../../nbs/core/guard/moments/loss.ipynb #53705880
-def _note_batch(watcher: LossWatcher, at: LossComputed) -> None:
-    learn, found = at.learn, criteria(at)
-    baseline = baseline_of(learn, found)
-    watcher.baseline = baseline if not watcher.targets or watcher.baseline else None
-    watcher.targets.append([targets_of(at, criterion) for criterion in found])
-    if watcher.baseline:
-        watcher.samples.append(sample_of(learn.y))
-
-
-def _could_not_follow(error: Exception) -> Finding:
-    message = "The guard could not follow the loss, so it will not look for target-mismatch or not-learning."
-    finding = Finding("unexplained", "warning", message, {"exception": type(error).__name__})
-    return noted(finding, f"{type(error).__name__}: {str(error).strip()[:300]}")
+            self.check(at)
 
 # %% ../../../../nbs/core/guard/moments/loss.ipynb #ab65a754
-class OneClassWatcher(Watcher):
+class OneClassWatcher(CheckingWatcher):
     "Follows the targets through the first epoch, for as long as they may all be equal."
 
+    order = Phase.SETUP
+    loss: LossWatcher
+    batches = 0
     extremes: Tensor | None = None
     is_done = False
-
-    def __init__(self, fit: Fit, loss: LossWatcher) -> None:
-        super().__init__(fit)
-        self.loss, self.batches = loss, 0
 
     @after_callbacks("before_backward")
     def note_targets(self) -> None:
@@ -120,11 +109,11 @@ class OneClassWatcher(Watcher):
             self.extremes, self.batches = torch.stack(values.aminmax()), self.batches + 1
 
     @before_callbacks("after_epoch")
-    def check(self) -> None:
+    def judge(self) -> None:
         if self.is_done or not self.loss.is_done or self.extremes is None:
             return
         self.is_done, is_whole_epoch = True, self.batches >= (length(self.learn.dls.train) or math.inf)
-        if self.loss.may_be_one_class and is_whole_epoch and self.fit.ranks.size == 1:
+        if self.loss.may_be_one_class and is_whole_epoch and self.ranks.size == 1:
             low, high = self.extremes.tolist()
             if low == high:
-                self.reporter.report(faults(OneTarget(self.learn, low), self.reporter))
+                self.check(OneTarget(self.learn, low))

@@ -18,10 +18,9 @@ from ...checks.metrics.early import try_metrics
 from ...checks.metrics.mismatch import Scored, own_metrics
 from ...checks.metrics.trackers import ShortRow, Tracked, Tracking, trackers_of, without_validation
 from ...checks.moments import Moment
-from ...checks.registry import faults
-from ...fit.events import after_callbacks, before_callbacks
-from ...fit.supervisor import Fit
-from ...fit.watcher import Watcher
+from ...fit.context import Fit
+from ...fit.events import Phase, after_callbacks, before_callbacks
+from .crashes import CheckingWatcher
 from .loss import LossWatcher
 from ...state.callbacks import users_listen
 
@@ -39,14 +38,14 @@ def _is_time_to_try(fit: Fit) -> bool:
     return fit.step.training and fit.step.total == FIRST_BATCHES and fit.learn.n_iter > SHORT_EPOCH
 
 # %% ../../../../nbs/core/guard/moments/metrics.ipynb #cb8d3ac6
-class MetricWatcher(Watcher):
+class MetricWatcher(CheckingWatcher):
     "Runs the checks on metrics."
 
+    loss: LossWatcher
     is_scored = False
 
-    def __init__(self, fit: Fit, loss: LossWatcher) -> None:
-        super().__init__(fit)
-        self.loss, self.listener = loss, Listener()
+    def __post_init__(self) -> None:
+        self.listener = Listener()
 
     @before_callbacks("after_batch")
     def listen(self) -> None:
@@ -56,8 +55,8 @@ class MetricWatcher(Watcher):
     @after_callbacks("after_batch")
     def see_batch(self) -> None:
         if not self.fit.step.training:
-            self.check(getattr(self.learn, "pred", None), self.learn.yb, self.listener.stop() or [])
-        elif _is_time_to_try(self.fit) and self.fit.ranks.size == 1:
+            self.score(getattr(self.learn, "pred", None), self.learn.yb, self.listener.stop() or [])
+        elif _is_time_to_try(self.fit) and self.ranks.size == 1:
             self.try_early()
 
     @before_callbacks("after_validate", "after_epoch", "after_fit")
@@ -67,11 +66,11 @@ class MetricWatcher(Watcher):
     def interrupted(self, error: BaseException) -> None:
         self.stop_listening()
 
-    def check(self, pred: Any, yb: Sequence[Any], calls: Sequence[TorchCall]) -> None:
+    def score(self, pred: Any, yb: Sequence[Any], calls: Sequence[TorchCall]) -> None:
         "Run the checks on what the metrics are given, once in a fit."
         if not self.is_scored:
             self.is_scored = True
-            self.reporter.report(faults(Scored(self.learn, pred, yb, calls, self.loss.bounds), self.reporter))
+            self.check(Scored(self.learn, pred, yb, calls, self.loss.bounds))
 
     def try_early(self) -> None:
         "Try the metrics on one validation batch, and stop the fit if one of them is sure to crash."
@@ -81,25 +80,25 @@ class MetricWatcher(Watcher):
             finding, error = trial.crash
             raise self.reporter.error(noted(finding, _TRIED_EARLY), crash=error) from error
         if trial and not users_listen(self.learn, "after_pred", "after_loss"):
-            self.check(trial.pred, trial.yb, trial.calls if own_metrics(self.learn) else [])
+            self.score(trial.pred, trial.yb, trial.calls if own_metrics(self.learn) else [])
 
 # %% ../../../../nbs/core/guard/moments/metrics.ipynb #d28b59ee
-class TrackerWatcher(Watcher):
+class TrackerWatcher(CheckingWatcher):
     "Runs the checks on trackers."
 
+    order = Phase.OUTCOME
     was_cut = False  # whether a callback has cut the present epoch short
 
-    def __init__(self, fit: Fit) -> None:
-        super().__init__(fit)
+    def __post_init__(self) -> None:
         self.trackers = trackers_of(self.learn) if "recorder" in vars(self.learn) else []
 
-    def check(self, at: Moment) -> None:
+    def check_trackers(self, at: Moment) -> None:
         if self.trackers:
-            self.reporter.report(faults(at, self.reporter))
+            self.check(at)
 
     @after_callbacks("before_fit")
     def check_names(self) -> None:
-        self.check(Tracking(self.learn, self.trackers))
+        self.check_trackers(Tracking(self.learn, self.trackers))
 
     @after_callbacks("after_batch")
     def see_batch(self) -> None:
@@ -119,8 +118,8 @@ class TrackerWatcher(Watcher):
     def check_row(self) -> None:
         was_cut, self.was_cut = self.was_cut, False
         if was_cut and "monitor-mismatch" not in self.reporter.first:
-            self.check(ShortRow(self.learn))
+            self.check_trackers(ShortRow(self.learn))
 
     @before_callbacks("after_fit")
     def check_values(self) -> None:
-        self.check(Tracked(self.learn))
+        self.check_trackers(Tracked(self.learn))

@@ -22,14 +22,16 @@ from ...checks.moments import Crash
 from ...checks.setup import freezing
 from ...fit.call import Call, calls, registered
 from ...fit.callback import SupervisingCallback, guards_of, is_own, own_cbs_added
-from ...fit.supervisor import Fit, running
-from ...fit.wrapping import around, by_name, wrap_again
+from ...fit.context import Fit, running
+from ...fit.supervisor import supervise
+from ...fit.watcher import Watchers
+from ...fit.wrapping import Method, around, by_name, wrap_again
 from ..moments.crashes import explain
 from ...state.callbacks import own_cbs
 from ...state.optimizers import copy_hypers
 
 # %% ../../../../nbs/core/guard/patches/fitting.ipynb #3740988d
-def _bound(name: str, stock: Callable[..., Any], learn: Learner, args: tuple, kwargs: dict) -> dict[str, Any] | None:
+def _bound(name: str, stock: Method, learn: Learner, args: tuple, kwargs: dict) -> dict[str, Any] | None:
     "The arguments by name, if one of the package's callbacks is involved. An iterator in `kwargs` becomes a list."
     if isinstance(kwargs.get("cbs"), Iterable):
         kwargs["cbs"] = L(kwargs["cbs"])
@@ -50,11 +52,12 @@ def _calling(learn: Learner, call: Call) -> Iterator[None]:
         call.returned = True
     except Exception as error:
         if call.fits == call.finished:
-            explain(Crash(learn, error, "arguments", call))
+            explain(Crash(learn, error, "arguments", call), error)
         raise
 
 # %% ../../../../nbs/core/guard/patches/fitting.ipynb #af35be63
-def _fit_method(name: str, stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+def _fit_method(name: str, stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
     arguments = _bound(name, stock, learn, args, kwargs)
     if arguments is None or (id(learn) in calls and id(learn) not in running):
         return stock(learn, *args, **kwargs)
@@ -66,21 +69,6 @@ def _fit_method(name: str, stock: Callable[..., Any], learn: Learner, /, *args: 
 
 for _name in ("fit_one_cycle", "fit_flat_cos", "fit_sgdr", "fine_tune"):
     around(_name)(partial(_fit_method, _name))
-
-# %% ../../../../nbs/core/guard/patches/fitting.ipynb #8f84d6ee
-def _supervise(stock: Callable[..., Any], learn: Learner, cbs: L, arguments: dict[str, Any]) -> None:
-    call, guards = calls[id(learn)], guards_of(learn)
-    if guards and call.arguments.get("start_epoch"):
-        arguments["start_epoch"] = call.arguments["start_epoch"]  # fit_flat_cos drops it
-    with learn.added_cbs(cbs):
-        fit = Fit(learn, Reporter(guards), arguments, call)
-        fit.make_optimizer(arguments.pop("reset_opt", False))
-        own = own_cbs(learn, SupervisingCallback)
-        active = [cb for cb in own if cb not in guards] + [cb for cb in own if cb in guards[-1:]]
-        watchers = [watcher for cb in active for watcher in cb._watchers(fit)]
-        call.fits += 1
-        fit.run(partial(stock, learn, **arguments), watchers)
-        call.finished += 1
 
 # %% ../../../../nbs/core/guard/patches/fitting.ipynb #9f359e91
 Substitute = Callable[[Learner, L, dict[str, Any]], None]  # Gets `cbs`, and the other arguments of `fit` by name
@@ -101,9 +89,16 @@ def _substitute_for(cbs: L) -> Substitute | None:
     classes = [cb if isinstance(cb, type) else type(cb) for cb in cbs]
     return first(run for kind, run in _substitutes.items() if any(issubclass(cls, kind) for cls in classes))
 
-# %% ../../../../nbs/core/guard/patches/fitting.ipynb #be8a3736
+# %% ../../../../nbs/core/guard/patches/fitting.ipynb #3a37f44c
+def _watchers_of(fit: Fit) -> Watchers:
+    older = fit.reporter.guards[:-1]
+    active = [cb for cb in own_cbs(fit.learn, SupervisingCallback) if cb not in older]
+    return [watcher for cb in active for watcher in cb._watchers(fit)]
+
+# %% ../../../../nbs/core/guard/patches/fitting.ipynb #cb636e0d
 @around("fit")
-def _fit(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+def _fit(stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
     frozen, outer = freezing.frozen_with_grad(learn.opt), running.get(id(learn))
     arguments = None if outer and outer.blocks_writes() else _bound("fit", stock, learn, args, kwargs)
     try:
@@ -114,20 +109,29 @@ def _fit(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any
                 return substitute(learn, others, arguments)
             if outer or id(learn) not in calls:
                 stack.enter_context(_calling(learn, Call("fit", dict(arguments))))
-            return _supervise(stock, learn, others, arguments)
+            call, guards = calls[id(learn)], guards_of(learn)
+            if guards and call.arguments.get("start_epoch"):
+                arguments["start_epoch"] = call.arguments["start_epoch"]  # fit_flat_cos drops it
+            with learn.added_cbs(others):
+                fit = Fit(learn, Reporter(guards), arguments, call)
+                fit.make_optimizer(arguments.pop("reset_opt", False))
+                watchers = _watchers_of(fit)
+                call.fits += 1
+                supervise(fit, partial(stock, learn, **arguments), watchers)
+                call.finished += 1
     finally:
         freezing.note_frozen(learn.opt, frozen)
 
 # %% ../../../../nbs/core/guard/patches/fitting.ipynb #91991f1f
 @around("add_cb")
-def _add_cb(stock: Callable[..., Any], learn: Learner, cb: Any) -> Learner:
+def _add_cb(stock: Method, learn: Learner, cb: Any) -> Learner:
     if is_own(cb):
         wrap_again(type(learn))
     return stock(learn, cb)
 
 
 @around("remove_cb")
-def _remove_cb(stock: Callable[..., Any], learn: Learner, cb: Any) -> Learner:
+def _remove_cb(stock: Method, learn: Learner, cb: Any) -> Learner:
     stock(learn, cb)
     vars(learn).update({own.name: own for own in own_cbs(learn)})
     return learn

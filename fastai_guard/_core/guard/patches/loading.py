@@ -32,7 +32,8 @@ from ...fit.callback import guards_of, reporter_of
 from ...fit.files import note_loaded
 from ...fit.supervisor import running
 from ...fit.wrapping import around_each, intercepted, replaced
-from .saving import NOTE, explain_failure
+from ..moments.crashes import explain
+from .saving import NOTE
 from ...items.preparation import Preparation
 from ...state import capture, network
 from ...state.capture import Capture
@@ -61,7 +62,7 @@ class _WeightsListener:
         except Exception as error:
             if before:
                 to_the_end(partial(capture.restore, before))
-                explain_failure(LoadFailed(learn, self.file, found, self.code, self.saved), error, reporter_of(learn))
+                explain(LoadFailed(learn, self.file, found, self.code, self.saved), error)
             raise
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #55145a7a

@@ -38,7 +38,7 @@ def _create_opt(stock: Callable[..., Any], learn: Learner) -> None:
         with wiring.splitter_watched(learn) as offered:
             stock(learn)
     except Exception as error:
-        explain(Crash(learn, error, "optimizer", call or Call()))
+        explain(Crash(learn, error, "optimizer", call or Call()), error)
         raise
     wiring.note_built(learn, earlier, offered)
     if call and not call.hypers:
@@ -50,7 +50,7 @@ def _freeze_to(stock: Callable[..., Any], learn: Learner, n: int) -> None:
     try:
         stock(learn, n)
     except AttributeError as error:  # the optimizer may not be one of fastai's
-        explain(Crash(learn, error, "optimizer", calls.get(id(learn)) or Call()))
+        explain(Crash(learn, error, "optimizer", calls.get(id(learn)) or Call()), error)
         raise
     notes(learn.opt).pop("frozen_in_fit", None)  # what is frozen now is the user's choice
 

@@ -55,7 +55,7 @@ def _get_preds(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwarg
         result = stock(learn, **options)
     except Exception as error:
         if failed_loaders(learn, error):
-            explain(Crash(learn, error, "between", Call()))
+            explain(Crash(learn, error, "between", Call()), error)
         raise
     for same in groupby(watch.guard_findings, "code").values():
         reporter.report([noted(combined(learn, same), "so some predictions are NaN or inf")])

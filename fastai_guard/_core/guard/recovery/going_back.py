@@ -7,7 +7,6 @@ __all__ = ['LOOK_EVERY', 'MOST_RETURNS', 'KEPT_LOSSES', 'LOWER_BY', 'LOWER_AGAIN
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #ce94b2c1
 import math
-from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
@@ -19,23 +18,23 @@ from fastai.callback.core import CancelFitException
 from fastai.callback.training import GradientClip
 from fastai.learner import Learner
 from fastai.torch_core import to_float
-from fastcore.basics import first, ifnone
+from fastcore.basics import ifnone
 from torch import Tensor
 
 from ...base.findings import Finding, fact_of, noted
 from ...base.signals import uninterrupted
 from ...base.upstream import run_epochs, unwrap
+from ...base.wording import is_numerical
 from ...checks.learning.outcome import MOSTLY_DEAD
-from ...checks.learning.progress import FIRST_BATCHES, STAYED_UP, Progress, first_level, has_blown_up
+from ...checks.learning.progress import FIRST_BATCHES, STAYED_UP, LossLog, first_level, has_blown_up
 from ...checks.moments import Batch
-from ...checks.nonfinite import numerics
-from ...fit.events import before_callbacks
+from ...fit.context import Fit
+from ...fit.events import Phase, before_callbacks
 from ...fit.replay import forward, harmless
-from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
-from ..batches.blame import weights_to_blame
 from ..divergence.stopping import DivergenceWatcher
-from .rate import next_time, still_to_rise
+from ..divergence.trend import TrendWatcher
+from .rate import RateWatcher, next_time, still_to_rise
 from .return_point import DYING, ReturnPointWatcher, dead_share, is_stalled
 from ...state import network
 
@@ -53,12 +52,12 @@ class GoBack(Exception):
         self.code, self.fact = code, fact
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #cf4d6f81
-def _has_relapsed(progress: Progress) -> bool:
-    if len(progress.losses) < 2 * STAYED_UP:
+def _has_relapsed(log: LossLog) -> bool:
+    if len(log.losses) < 2 * STAYED_UP:
         return False
-    means = np.convolve(progress.losses, np.ones(STAYED_UP) / STAYED_UP, "valid")
-    best, start = means.min(), first_level(progress)
-    noise = np.median(np.abs(np.diff(progress.losses[means.argmin() :][:STAYED_UP])))  # where it was best
+    means = log.running_means()
+    best, start = means.min(), first_level(log)
+    noise = np.median(np.abs(np.diff(log.losses[means.argmin() :][:STAYED_UP])))  # where it was best
     return bool(means[-1] > best + max((start - best) / 2, abs(best) / 2, 2 * noise))
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #d0b40c0a
@@ -82,24 +81,24 @@ def _data_got_harder(point: ReturnPointWatcher) -> bool:
 class RuinWatcher(Watcher):
     "Notices a fit that stays finite, and is ruined all the same."
 
+    order, key = Phase.RECOVER, "RuinWatcher"
+    point: ReturnPointWatcher
+    trend: TrendWatcher
+    rate: RateWatcher
     was_up = False
     next_probe = returns = 0
     born_dead = False  # whether dead units have turned out to be none of the rate's doing
-
-    def __init__(self, fit: Fit, point: ReturnPointWatcher) -> None:
-        super().__init__(fit)
-        self.point, self.progress, self.trend, self.rate = point, point.progress, point.trend, point.rate
 
     def went_back(self) -> None:
         self.was_up, self.next_probe, self.returns = False, 0, self.returns + 1
 
     def actions(self) -> dict[str, Any]:
-        losses = self.progress.losses
+        losses = self.trend.log.losses
         kept = [*losses[:FIRST_BATCHES], *losses[FIRST_BATCHES:][-KEPT_LOSSES:]]
         return {"returns": self.returns, "losses": kept} if self.returns else {}
 
     def take_actions(self, actions: dict[str, Any]) -> None:
-        self.returns, self.progress.losses = actions["returns"], array("d", actions["losses"])
+        self.returns, self.trend.log.losses = actions["returns"], list(actions["losses"])
 
     @before_callbacks("after_batch")
     def look_now_and_then(self) -> None:
@@ -110,32 +109,26 @@ class RuinWatcher(Watcher):
 
     def look(self, is_last: bool) -> None:
         "Raise `GoBack` if the fit is ruined, and has a point to go back to."
-        if self.progress.losses and all(self.fit.ranks.gather(self.point.position is not None)):
+        if self.trend.has_one_loss and self.trend.log.losses and self.point.exists():
             if self.reporter.wants("blow-up"):
                 self.look_at_loss(is_last)
             if self.reporter.wants("not-learning") and not self.born_dead:
                 self.look_at_units(is_last)
 
-    def run_to_the_end(self, proceed: Callable[[], None]) -> None:
-        try:
-            proceed()
-        except CancelFitException:  # early stopping may be the first to notice
-            self.look(is_last=True)
-            raise
-
     def look_at_loss(self, is_last: bool) -> None:
-        progress, is_lowered = self.progress, self.rate.scale < 1
-        is_up = self.trend.is_wrecked() or (has_blown_up(progress) and not _data_got_harder(self.point))
-        is_up |= is_lowered and self.returns < MOST_RETURNS // 2 and _has_relapsed(progress)  # no cause to give up
-        was_up, self.was_up = self.was_up, any(self.fit.ranks.gather(is_up))
+        log, is_lowered = self.trend.log, self.rate.scale < 1
+        is_up = self.trend.loss_is_up() and self.trend.has_grown()
+        is_up = is_up or (has_blown_up(log) and not _data_got_harder(self.point))
+        is_up |= is_lowered and self.returns < MOST_RETURNS // 2 and _has_relapsed(log)  # no cause to give up
+        was_up, self.was_up = self.was_up, any(self.ranks.gather(is_up))
         if self.was_up and (was_up or is_last or is_lowered):
-            lowest, latest = min(progress.losses), fmean(progress.losses[-STAYED_UP:])
+            lowest, latest = min(log.losses), log.latest_level()
             raise GoBack("blow-up", f"The loss rose to {latest:.3g}, after it had been as low as {lowest:.3g}.")
 
     def look_at_units(self, is_last: bool) -> None:
-        steps = len(self.progress.losses)
+        steps = len(self.trend.log.losses)
         if (steps >= self.next_probe or is_last) and any(
-            self.fit.ranks.gather(is_stalled(self.progress, self.rate.scale < 1))
+            self.ranks.gather(is_stalled(self.trend.log, self.rate.scale < 1))
         ):
             self.next_probe = steps * 5 // 4
             if dead_share(self.fit, self.trend.screen.last_good) >= (DYING if self.rate.scale < 1 else MOSTLY_DEAD):
@@ -161,33 +154,15 @@ def _batch_passed_over(learn: Learner, why: GoBack, point: str, times: float) ->
         why.code, "repaired", f"{why.fact}\n{cause}\n{note}", {"restored": point, "gradient_ratio": times}, fix
     )
 
-# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #487b875d
-def _go_back(point: ReturnPointWatcher, ruin: RuinWatcher, why: GoBack) -> list[Finding]:
-    fit, wild = point.fit, point.wild
-    has_jumped, onset = wild.jump_at is not None, ifnone(wild.jump_at, fit.learn.pct_train)
-    point.begin_return()
-    findings = []
-    if why.code == "not-learning" and dead_share(fit, point.trend.screen.last_good) >= DYING:
-        ruin.born_dead = True  # the same epochs run again as they were, and the usual warning follows
-    elif times := wild.blame(why.code):
-        findings = [_batch_passed_over(fit.learn, why, point.point, times)]
-    else:
-        factor = LOWER_AGAIN_BY if point.rate.scale < 1 else LOWER_BY if has_jumped else LOWER_BY * LOWER_AGAIN_BY
-        point.rate.lower_by(factor * still_to_rise(fit.learn, onset))
-        findings = [_rate_lowered(fit, why, point.point, point.rate.scale)]
-    for watcher in fit.routes.watchers:
-        watcher.went_back()
-    return findings
-
-# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #d8cbc10c
-class GoBackWatcher(Watcher):
+# %% ../../../../nbs/core/guard/recovery/going_back.ipynb #31d96edf
+class GoBackWatcher(DivergenceWatcher):
     "Returns to the latest good point, removes the cause, and runs the remaining epochs."
 
+    key = "GoBackWatcher"
+    rollback: ReturnPointWatcher
+    ruin: RuinWatcher
     latest: Finding | None = None  # of its actions
-
-    def __init__(self, fit: Fit, point: ReturnPointWatcher, ruin: RuinWatcher, divergence: DivergenceWatcher) -> None:
-        super().__init__(fit)
-        self.point, self.ruin, self.divergence = point, ruin, divergence
+    rate_changes: Sequence[Finding] = ()  # those of them that lowered the rate
 
     def actions(self) -> dict[str, Any]:
         return {key: getattr(self.latest, key) for key in ("code", "message", "fix")} if self.latest else {}
@@ -195,49 +170,60 @@ class GoBackWatcher(Watcher):
     def take_actions(self, actions: dict[str, Any]) -> None:
         if not self.latest:
             self.latest = Finding(severity="repaired", evidence={}, **actions)
-            self.reporter.report([noted(self.latest, "that was before the checkpoint, and it still holds")])
-
-    def start(self) -> None:
-        self.reporter.remedies.append(self.remedy)
+            self.report(noted(self.latest, "that was before the checkpoint, and it still holds"))
 
     def can_return(self) -> bool:
-        return self.ruin.returns < MOST_RETURNS and all(self.fit.ranks.gather(self.point.position is not None))
+        return self.ruin.returns < MOST_RETURNS and self.rollback.exists()
 
-    def remedy(self, finding: Finding) -> None:
-        if finding.code == "diverged" and finding.severity == "error" and self.can_return():
-            raise GoBack(finding.code, fact_of(finding))
-        is_skip = self.learn.training and finding.code.startswith("nonfinite") and "step" in finding.evidence
-        if (
-            is_skip
-            and self.reporter.wants("diverged")
-            and weights_to_blame(self.point.trend, finding)
-            and self.can_return()
-        ):
-            raise GoBack("diverged", f"Training has diverged: the weights have blown up.\n{fact_of(finding)}")
+    def diverge(self, fact: str, *notes: str) -> None:
+        if self.reporter.wants("diverged") and self.can_return():
+            raise GoBack("diverged", f"Training has diverged: {fact}.")
+        super().diverge(fact, *notes)
+
+    def before_skip(self, culprit: Finding) -> None:
+        if self.reporter.wants("diverged") and self.weights_to_blame(culprit) and self.can_return():
+            raise GoBack("diverged", f"Training has diverged: the weights have blown up.\n{fact_of(culprit)}")
 
     def around_epochs(self, proceed: Callable[[], None]) -> None:
-        epochs = proceed
-        while why := self.attempt(epochs):
+        __tracebackhide__ = True
+        while True:
+            try:
+                try:
+                    return proceed()
+                except CancelFitException:  # early stopping may be the first to notice
+                    self.ruin.look(is_last=True)
+                    raise
+            except GoBack as reason:
+                why = reason.with_traceback(None)
+            except Exception as error:  # some layers and losses raise when the weights blow up
+                self.fit.abandon_batch()
+                may_return = self.ranks.size == 1 and is_numerical(error) and self.can_return()
+                if not (may_return and (fact := self.cause_of(error))):
+                    raise
+                why = GoBack("diverged", f"Training has diverged: {fact}.")
             if not self.can_return():
                 fact = f"it failed again after {self.ruin.returns} returns to a good point"
-                raise self.reporter.error(self.divergence.finding(fact, why.fact))
+                raise self.reporter.error(self.finding(fact, why.fact))
             with uninterrupted():
-                findings = _go_back(self.point, self.ruin, why)
-                self.latest = first(findings) or self.latest
-            self.reporter.report(findings)
-            epochs = partial(run_epochs, self.learn, self.learn.epoch)
+                finding = self.go_back(why)
+                self.latest = finding or self.latest
+                for watcher in self.fit.watchers:
+                    watcher.went_back()
+            if finding:
+                self.report(finding)
+            proceed = partial(run_epochs, self.learn, self.learn.epoch)
 
-    def attempt(self, proceed: Callable[[], None]) -> GoBack | None:
-        "Run the epochs, and say why if they have to be run again."
-        try:
-            self.ruin.run_to_the_end(proceed)
-        except GoBack as why:
-            return why.with_traceback(None)
-        except Exception as error:  # some layers and losses raise when the weights blow up
-            self.fit.abandon_batch()
-            if self.fit.ranks.size > 1 or not numerics.is_numerical(error) or not self.can_return():
-                raise
-            if not (fact := self.divergence.cause_of(error)):
-                raise
-            return GoBack("diverged", f"Training has diverged: {fact}.")
-        return None
+    def go_back(self, why: GoBack) -> Finding | None:
+        "Return to the good point and remove the cause. The finding says what was changed, if anything was."
+        point, wild, rate = self.rollback, self.rollback.wild, self.rollback.rate
+        has_jumped, onset = wild.jump_at is not None, ifnone(wild.jump_at, self.learn.pct_train)
+        point.begin_return()
+        if why.code == "not-learning" and dead_share(self.fit, self.trend.screen.last_good) >= DYING:
+            self.ruin.born_dead = True  # the same epochs run again as they were, and the usual warning follows
+            return None
+        if times := wild.blame(why.code):
+            return _batch_passed_over(self.learn, why, point.point, times)
+        factor = LOWER_AGAIN_BY if rate.scale < 1 else LOWER_BY if has_jumped else LOWER_BY * LOWER_AGAIN_BY
+        rate.lower_by(factor * still_to_rise(self.learn, onset))
+        self.rate_changes = [*self.rate_changes, _rate_lowered(self.fit, why, point.point, rate.scale)]
+        return self.rate_changes[-1]

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 from fastai.learner import Learner
 
 from ...base.findings import Finding, noted
-from ...fit.events import before_callbacks
-from ...fit.supervisor import Fit
+from ...fit.context import Fit
+from ...fit.events import Phase, before_callbacks
 from ...fit.watcher import Watcher
 from ...items.names import dataset_of, drop_advice, named
 from ...items.positions import batch_size, loaders_of
@@ -45,11 +45,11 @@ def _repaired(learn: Learner, cause: Finding, why: str, positions: Sequence[int]
 class LeftOutWatcher(Watcher):
     "Keeps count of what is left out, reports it, and gives up if it is too much."
 
-    in_pass = 0  # rows left out of this pass, on all ranks
+    order = Phase.RECOVER
+    in_pass = size = 0  # rows left out of this pass, and all its rows, on all ranks
     validated_on = ""  # how many rows the latest validation had, if some were left out
 
-    def __init__(self, fit: Fit) -> None:
-        super().__init__(fit)
+    def __post_init__(self) -> None:
         self.known: set[tuple[bool, int]] = set()  # whether from training, and the position; -1 if that is not known
         self.new: dict[tuple[str, str], tuple[Finding, list[int]]] = {}  # not yet reported, by code and reason
 
@@ -68,7 +68,7 @@ class LeftOutWatcher(Watcher):
         "Count `rows` more, from a batch `of` so many, and raise `cause` if that makes too many."
         self.in_pass, self.size = self.in_pass + rows, _pass_size(self.fit, of)
         if self.in_pass > MOST_LEFT_OUT * self.size:
-            self.report()
+            self.sum_up()
             note = f"{self.in_pass} of {self.size} items so far are like this, which is too many to leave out"
             raise self.reporter.error(noted(cause, note), crash=crash) from crash
 
@@ -77,16 +77,16 @@ class LeftOutWatcher(Watcher):
         self.in_pass = 0
 
     @before_callbacks("after_train", "after_validate", "after_cancel_epoch", "after_cancel_fit")
-    def report(self) -> None:
+    def sum_up(self) -> None:
         if self.in_pass and not self.learn.training:
             self.validated_on = f"{self.size - self.in_pass} of {self.size} rows"
         new, self.new = self.new, {}
         so_far = [position for training, position in self.known if training == self.learn.training and position >= 0]
         found = [_repaired(self.learn, cause, why, positions, so_far) for (_, why), (cause, positions) in new.items()]
         if found or self.in_pass:
-            self.known = self.known.union(*self.fit.ranks.gather(self.known))  # next epoch another rank draws them
-            self.reporter.report(found, self.fit.ranks)
+            self.known = self.known.union(*self.ranks.gather(self.known))  # next epoch another rank draws them
+            self.reporter.report(found, self.ranks)
 
     def interrupted(self, error: BaseException) -> None:
-        if self.fit.ranks.size == 1:  # the others may not have failed
-            self.report()
+        if self.ranks.size == 1:  # the others may not have failed
+            self.sum_up()

@@ -15,7 +15,7 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.learner import Learner
 
 from ...fit.call import Call
-from ...fit.events import after_callbacks
+from ...fit.events import Phase, after_callbacks
 from ...fit.watcher import Watcher
 from ...state.generators import no_draws
 from ...state.optimizers import hyper_tables
@@ -36,6 +36,7 @@ def _unscaled(rate: float, last: _Rate | None, scale: float) -> float:
 class RateWatcher(Watcher):
     "Owns the factor by which the learning rate has been lowered."
 
+    order, key = Phase.RECOVER, "RateWatcher"
     scale = 1.0
     rates: Sequence[_Rate] = ()  # of each group, in the latest batch
 
@@ -43,7 +44,7 @@ class RateWatcher(Watcher):
         return {"scale": self.scale, "rates": [list(rate) for rate in self.rates]} if self.scale < 1 else {}
 
     def take_actions(self, actions: dict[str, Any]) -> None:
-        self.scale, self.rates = actions.get("scale", 1.0), [_Rate(*rate) for rate in actions.get("rates", ())]
+        self.scale, self.rates = actions["scale"], [_Rate(*rate) for rate in actions["rates"]]
 
     def lower_by(self, factor: float) -> None:
         self.scale /= factor

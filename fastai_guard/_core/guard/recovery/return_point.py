@@ -8,7 +8,6 @@ __all__ = ['MOST_GIVEN_BACK', 'DYING', 'dead_share', 'is_stalled', 'ReturnPointW
 # %% ../../../../nbs/core/guard/recovery/return_point.ipynb #6b5c4fd9
 import math
 from collections.abc import Sequence
-from statistics import fmean
 from typing import IO, Any, NamedTuple
 
 from fastai.callback.progress import CSVLogger
@@ -18,19 +17,17 @@ from fastai_guard._core.checks.learning.progress import (
     FIRST_BATCHES,
     NEAR_CONSTANT,
     STAYED_UP,
-    Progress,
+    LossLog,
     first_level,
     scores,
 )
 from ...checks.learning.vitals import vitals
 from ...checks.moments import Batch
+from ...fit.context import Fit
 from ...fit.events import before_callbacks
-from ...fit.supervisor import Fit
 from ..divergence.rollback import RollbackWatcher
-from ..divergence.trend import TrendWatcher
 from .rate import RateWatcher
 from .wild_batches import WildBatchWatcher
-from ...state.snapshot import Rollback
 
 # %% ../../../../nbs/core/guard/recovery/return_point.ipynb #036977f3
 def _csv_files(learn: Learner) -> list[IO[str]]:
@@ -54,46 +51,47 @@ def dead_share(fit: Fit, batch: Batch | None) -> float:
     return min(fit.ranks.gather(vitals(fit.learn, batch.xb).dead_share if batch else 0.0))
 
 
-def is_stalled(progress: Progress, is_strict: bool = False) -> bool:
+def is_stalled(log: LossLog, is_strict: bool = False) -> bool:
     "Whether the latest losses are hardly below a constant's, or where that is not known, below the first ones."
-    if len(progress.losses) < FIRST_BATCHES + STAYED_UP:
+    if len(log.losses) < FIRST_BATCHES + STAYED_UP:
         return False
-    if progress.baseline is None:
-        return fmean(progress.losses[-STAYED_UP:]) > first_level(progress) - 0.1 * abs(first_level(progress))
-    if fmean(progress.losses[-STAYED_UP:]) < NEAR_CONSTANT * progress.first_score:  # so no need to read the targets
+    if log.baseline is None:
+        return log.latest_level() > first_level(log) - 0.1 * abs(first_level(log))
+    if log.latest_level() < NEAR_CONSTANT * log.first_score:  # so no need to read the targets
         return False
-    found = scores(progress, STAYED_UP)
+    found = scores(log, STAYED_UP)
     return found is not None and found.model > (0.8 if is_strict else 0.95) * found.constant > 1e-4
 
 # %% ../../../../nbs/core/guard/recovery/return_point.ipynb #c531ac6c
 class ReturnPointWatcher(RollbackWatcher):
     "Keeps the latest good point of a fit that may go back and go on."
 
+    rate: RateWatcher
+    wild: WildBatchWatcher
+    keeps_history = True
     position: _Position | None = None
     is_returning = False
     best = math.inf  # of the mean of the last losses of an epoch
 
-    def __init__(
-        self, fit: Fit, trend: TrendWatcher, progress: Progress, rate: RateWatcher, wild: WildBatchWatcher
-    ) -> None:
-        super().__init__(fit, trend)
-        self.progress, self.rate, self.wild, self.is_wanted = progress, rate, wild, True
+    def __post_init__(self) -> None:
+        self.is_wanted = True
 
-    def new_copy(self) -> Rollback:
-        return Rollback(self.learn, history=True)
+    def exists(self) -> bool:
+        "Whether every rank has a point to return to."
+        return all(self.ranks.gather(self.position is not None))
 
     def is_good(self) -> bool:
         "Whether the epoch that has just ended is worth returning to."
-        progress, earlier = self.progress, self.position.n_losses if self.position else 0
-        if not self.trend.was_steady or len(progress.losses) < FIRST_BATCHES + STAYED_UP:
+        log, earlier = self.trend.log, self.position.n_losses if self.position else 0
+        if not (self.trend.was_steady and self.trend.has_one_loss) or len(log.losses) < FIRST_BATCHES + STAYED_UP:
             return False
-        level, start = fmean(progress.losses[-STAYED_UP:]), first_level(progress)
+        level, start = log.latest_level(), first_level(log)
         self.best = min(self.best, level)
         if level > self.best + max(MOST_GIVEN_BACK * (start - self.best), 0.1 * abs(self.best)):
             return False
         if level < start - abs(start) / 2:
             return True
-        if len(progress.losses) < 2 * earlier or any(self.fit.ranks.gather(is_stalled(progress))):
+        if len(log.losses) < 2 * earlier or any(self.ranks.gather(is_stalled(log))):
             return False
         return dead_share(self.fit, self.trend.screen.last_good) < DYING
 
@@ -111,7 +109,7 @@ class ReturnPointWatcher(RollbackWatcher):
             if self.is_wanted:
                 own = {name: vars(learn)[name] for name in ("train_iter", "pct_train", "loss_func")}
                 logs = [(file, file.tell()) for file in _csv_files(learn)]
-                self.position = _Position(learn.epoch, own, len(self.progress.losses), self.rate.rates, logs)
+                self.position = _Position(learn.epoch, own, len(self.trend.log.losses), self.rate.rates, logs)
                 self.wild.forget()
 
     def begin_return(self) -> None:
@@ -127,7 +125,7 @@ class ReturnPointWatcher(RollbackWatcher):
         self.copy.restore()
         self.fit.step.drop_gradients()
         vars(self.learn).update(self.position.learner, epoch=self.position.epoch)
-        self.progress.rewind(self.position.n_losses)
+        self.trend.log.rewind(self.position.n_losses)
         self.rate.rates = self.position.rates
         for file, length in self.position.logs:
             file.seek(length)

@@ -20,9 +20,8 @@ from torch import Tensor
 from ...base.findings import Finding, noted
 from ...base.tensors import stored, tensors_in
 from ...checks.moments import Batch
-from ...fit.events import after_callbacks
+from ...fit.events import Phase, after_callbacks
 from ...fit.replay import forward, harmless
-from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
 from ..batches.screening import scale_of, scaler_of
 from ..batches.skipping import SkipWatcher
@@ -73,36 +72,36 @@ def _passed_over(learn: Learner, code: str, batch: Batch) -> Finding:
 class WildBatchWatcher(Watcher):
     "Keeps the batches around the first jump of the loss, and passes over those as wild as one that wrecked the model."
 
+    order, key = Phase.JUDGE, "WildBatchWatcher"
+    skips: SkipWatcher
+    trend: TrendWatcher
     limit = math.inf  # the gradient norm above which a batch is passed over
     jump_at: float | None = None  # how far through the fit the loss first jumped, since the latest good point
     in_a_row = 0
     code = ""  # of the fault that such a batch set off
 
-    def __init__(self, fit: Fit, skips: SkipWatcher, trend: TrendWatcher) -> None:
-        super().__init__(fit)
-        self.skips, self.trend = skips, trend
+    def __post_init__(self) -> None:
         self.latest, self.suspects = deque[Batch](maxlen=3), list[Batch]()
 
     def actions(self) -> dict[str, Any]:
         return {"limit": self.limit, "code": self.code} if self.limit < math.inf else {}
 
     def take_actions(self, actions: dict[str, Any]) -> None:
-        self.limit, self.code = actions.get("limit", math.inf), actions.get("code", "")
+        self.limit, self.code = actions["limit"], actions["code"]
 
     def forget(self) -> None:
         "The fit is at a good point."
         self.jump_at, self.suspects, self.in_a_row = None, [], 0
 
-    def went_back(self) -> None:
-        self.forget()
+    went_back = forget
 
     @after_callbacks("after_backward")
     def look(self) -> None:
-        screen, first = self.skips.screen, self.trend.first
+        screen, losses = self.skips.screen, self.trend.log.losses
         self.latest.append(Batch(self.learn.xb, self.learn.yb))
         if self.limit < math.inf and not screen.verdict.culprit and not screen.verdict.overflowed:
             self.pass_over_if_wild()
-        if self.jump_at is None and first and not screen.verdict.loss <= loss_limit(first):
+        if self.jump_at is None and losses and not screen.verdict.loss <= loss_limit(losses):
             self.jump_at, self.suspects = self.learn.pct_train, list(self.latest)
         elif len(self.suspects) < 3:  # the very first batch has nothing to jump from
             self.suspects.append(self.latest[-1])
@@ -110,16 +109,16 @@ class WildBatchWatcher(Watcher):
     def pass_over_if_wild(self) -> None:
         scaler = scaler_of(self.learn)
         size = _norm(self.skips.screen.gradients()) / (scale_of(scaler) if scaler else 1.0)
-        self.in_a_row = self.in_a_row + 1 if max(self.fit.ranks.gather(size)) > self.limit else 0
+        self.in_a_row = self.in_a_row + 1 if max(self.ranks.gather(size)) > self.limit else 0
         if 0 < self.in_a_row <= 2:  # a longer run is the weights' doing
-            self.reporter.report([_passed_over(self.learn, self.code, self.skips.screen.raw)])
+            self.report(_passed_over(self.learn, self.code, self.skips.screen.raw))
             self.skips.undo()
             self.skips.cancel()
 
     def blame(self, code: str) -> float:
         "How many times the usual gradient the wildest suspect has, or 0 if none stands out."
         sizes = [gradient_norm(self.learn, batch) for batch in self.suspects]
-        on_all_ranks = [size for own in self.fit.ranks.gather(sizes) for size in own if size > 0]
+        on_all_ranks = [size for own in self.ranks.gather(sizes) for size in own if size > 0]
         if not on_all_ranks or max(on_all_ranks) <= WILD * (usual := median_low(on_all_ranks)):
             return 0.0
         if (limit := usual * math.sqrt(min(max(on_all_ranks) / usual, WILD**2))) >= self.limit:
