@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from ...base.findings import noted
 from ...base.origins import unpartial
 from ...base.tensors import nonfinite, tensors_in
-from ...checks.loss.kernels import KernelShield, Screened, ScreenedCall
 from ...checks.loss.kinds import is_users_loss
 from ...checks.loss.labels import Labels, ignore_index, mask_labels, out_of_range
 from ...fit.events import Phase, after_callbacks, before_callbacks
+from ...fit.shield import KernelShield, Screened, ScreenedCall
 from ...fit.watcher import Watcher
 from ...state import network
 

@@ -15,7 +15,7 @@ from ...base.wording import is_out_of_memory
 from ...checks.crashes.out_of_memory import free_activations
 from ...checks.moments import Crash, Moment
 from ...checks.registry import faults, findings_at
-from ...fit.callback import guards_of, reporter_of
+from ...fit.callback import reporter_of
 from ...fit.events import Phase
 from ...fit.watcher import Watcher
 
@@ -41,10 +41,9 @@ def _report(findings: Sequence[Finding], error: Exception, reporter: Reporter) -
         raise reporter.error(*errors, crash=error) from error
 
 # %% ../../../../nbs/core/guard/moments/crashes.ipynb #f9599810
-def explain(at: Moment, error: Exception) -> None:
+def explain(at: Moment, error: Exception, reporter: Reporter | None = None) -> None:
     "On a guarded learner, raise the explanation of an `error` outside the loop, if there is one."
-    if guards_of(at.learn):
-        reporter = reporter_of(at.learn)
+    if (reporter := reporter or reporter_of(at.learn)).guards:
         _report(_findings(at, error, reporter), error, reporter)
 
 # %% ../../../../nbs/core/guard/moments/crashes.ipynb #3e0b9e6c

@@ -29,8 +29,8 @@ from ...checks.optimizer import loaded
 from ...checks.registry import faults
 from ...checks.setup import freezing
 from ...fit.callback import guards_of, reporter_of
+from ...fit.context import running
 from ...fit.files import note_loaded
-from ...fit.supervisor import running
 from ...fit.wrapping import around_each, intercepted, replaced
 from ..moments.crashes import explain
 from .saving import NOTE

@@ -19,7 +19,7 @@ from ...checks.optimizer import wiring
 from ...checks.registry import faults
 from ...fit.call import Call, calls
 from ...fit.callback import guards_of, reporter_of
-from ...fit.supervisor import running
+from ...fit.context import running
 from ...fit.wrapping import around
 from ..moments.crashes import explain
 from .saving import exporting

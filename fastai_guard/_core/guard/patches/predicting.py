@@ -25,7 +25,7 @@ from ...checks.nonfinite.bad_values import combined
 from ...checks.registry import faults, findings_at
 from ...fit.call import Call
 from ...fit.callback import guards_of, reporter_of
-from ...fit.supervisor import running
+from ...fit.context import running
 from ...fit.wrapping import around, around_each, by_name
 from ..moments.crashes import explain
 

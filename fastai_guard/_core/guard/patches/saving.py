@@ -26,8 +26,9 @@ from ...base.files import replacing
 from ...base.upstream import state_metadata
 from ...checks.files.pickling import ExportFailed
 from ...fit.call import registered
+from ...fit.callback import reporter_of
+from ...fit.context import running
 from ...fit.files import note_saved
-from ...fit.supervisor import running
 from ...fit.wrapping import around, by_name, defaults_of, intercepted, own_classes_unwrapped
 from ..moments.crashes import explain
 from ...items.preparation import preparation
@@ -101,7 +102,7 @@ def _without_own_cbs(learn: Learner) -> Iterator[None]:
 
 # %% ../../../../nbs/core/guard/patches/saving.ipynb #e56356cf
 def _export_safely(stock: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    options = defaults_of(stock) | by_name(stock, "export", args, kwargs)
+    options, reporter = defaults_of(stock) | by_name(stock, "export", args, kwargs), reporter_of(learn)
     with _without_own_cbs(learn), ExitStack() as stack:
         if _writes_the_file(stock) and isinstance(options["fname"], str | Path):
             args, kwargs = (), options | {"fname": stack.enter_context(draft_of(learn.path / options["fname"]))}
@@ -109,7 +110,7 @@ def _export_safely(stock: Callable[..., Any], learn: Learner, *args: Any, **kwar
             return stock(learn, *args, **kwargs)
         except Exception as error:
             at = ExportFailed(learn, error, options.get("pickle_module", pickle), options.get("pickle_protocol", 2))
-            explain(at, error)
+            explain(at, error, reporter)
             raise
 
 

@@ -6,37 +6,32 @@
 __all__ = ['LOOK_EVERY', 'MOST_RETURNS', 'KEPT_LOSSES', 'LOWER_BY', 'LOWER_AGAIN_BY', 'GoBack', 'RuinWatcher', 'GoBackWatcher']
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #ce94b2c1
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
 from fastai.callback.core import CancelFitException
 from fastai.callback.training import GradientClip
 from fastai.learner import Learner
-from fastai.torch_core import to_float
-from fastcore.basics import ifnone
-from torch import Tensor
+from fastcore.basics import first, ifnone
 
+from ...base.errors import could_not
 from ...base.findings import Finding, fact_of, noted
 from ...base.signals import uninterrupted
 from ...base.upstream import run_epochs, unwrap
 from ...base.wording import is_numerical
 from ...checks.learning.outcome import MOSTLY_DEAD
 from ...checks.learning.progress import FIRST_BATCHES, STAYED_UP, LossLog, first_level, has_blown_up
-from ...checks.moments import Batch
 from ...fit.context import Fit
 from ...fit.events import Phase, before_callbacks
-from ...fit.replay import forward, harmless
+from ...fit.replay import replay
 from ...fit.watcher import Watcher
 from ..divergence.stopping import DivergenceWatcher
 from ..divergence.trend import TrendWatcher
 from .rate import RateWatcher, next_time, still_to_rise
 from .return_point import DYING, ReturnPointWatcher, dead_share, is_stalled
-from ...state import network
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #7641864f
 LOOK_EVERY = 10  # steps
@@ -61,21 +56,19 @@ def _has_relapsed(log: LossLog) -> bool:
     return bool(means[-1] > best + max((start - best) / 2, abs(best) / 2, 2 * noise))
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #d0b40c0a
-def _mean_loss(learn: Learner, batches: Sequence[Batch], weights: dict[str, Tensor]) -> float:
-    with harmless(learn), torch.no_grad():
-        try:
-            losses = [network.users_loss(learn)(to_float(forward(learn, xb, weights)), *yb) for xb, yb in batches]
-            return fmean(loss.mean().item() for loss in losses)
-        except Exception:  # it takes callbacks to get from the model to the loss, so the rise is not excused
-            return math.nan
-
-
 def _data_got_harder(point: ReturnPointWatcher) -> bool:
+    "False if that cannot be told, so that a rise is excused only on evidence."
     assert point.copy
-    learn, batches = point.learn, list(point.wild.latest)
+    learn, means = point.learn, []
     earlier = {name: point.copy.values_of(p) for name, p in unwrap(learn.model).named_parameters() if p.requires_grad}
-    then = _mean_loss(learn, batches, earlier)
-    return _mean_loss(learn, batches, {}) <= then + abs(then) / 2
+    for weights in (earlier, None):
+        runs = [replay(learn, batch, weights=weights) for batch in point.wild.latest]
+        if error := first(run.error for run in runs if run.error):
+            point.report(could_not("run a batch again, to tell harder data from too high a rate", error))
+            return False
+        means.append(fmean(run.loss.mean().item() for run in runs))
+    then, now = means
+    return now <= then + abs(then) / 2
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #cf75ea60
 class RuinWatcher(Watcher):
