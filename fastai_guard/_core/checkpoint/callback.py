@@ -16,7 +16,7 @@ from .resuming import ResumeWatcher
 from .saving import SaveWatcher
 from .starting import FitInRun
 from ..fit.callback import SupervisingCallback, fit_replaced, reporter_of
-from ..fit.supervisor import Fit
+from ..fit.context import Fit
 from ..fit.watcher import Watcher
 from ..state.callbacks import own_cbs
 

@@ -26,7 +26,7 @@ from .run import FitState
 from .starting import FitInRun
 from .store import history
 from .store.folder import shown
-from ..fit.events import after_callbacks, before_callbacks
+from ..fit.events import Phase, after_callbacks, before_callbacks
 from ..fit.watcher import Watcher
 from ..state.optimizers import copy_hypers, restore_hypers
 
@@ -49,8 +49,8 @@ def _load_into_fit(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
     restoring.rescale_gradients(learn, checkpoint.states[fit.ranks.rank])
     restoring.restart_clock(learn)
     history.align_recorder(learn, checkpoint.states[0].columns())
-    for watcher in fit.routes.watchers:
-        if saved := checkpoint.header["watchers"].get(type(watcher).__name__):
+    for watcher in fit.watchers:
+        if saved := checkpoint.header["watchers"].get(watcher.key):
             watcher.take_actions(saved)
 
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #dd525943
@@ -74,6 +74,7 @@ def _pass_over(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
 class ResumeWatcher(Watcher):
     "Finds this fit's checkpoint, and goes on from it."
 
+    order = Phase.RESUME
     passed_over = False
     already_trained = 0  # batches of this epoch that were trained before the checkpoint, until they have been drawn
 

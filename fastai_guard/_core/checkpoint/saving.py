@@ -8,7 +8,6 @@ __all__ = ['SaveWatcher']
 # %% ../../../nbs/core/checkpoint/saving.ipynb #cd4825f5
 import signal
 import time
-from typing import Any
 
 import torch
 
@@ -19,10 +18,10 @@ from .progress.boundaries import Boundary, WayBack, back_at
 from .resuming import ResumeWatcher
 from .store.history import log_sizes
 from .store.writing import Writer
-from ..fit.events import after_callbacks, before_callbacks
+from ..fit.context import Fit
+from ..fit.events import Phase, after_callbacks, before_callbacks
 from ..fit.interrupts import WorkerDeaths
-from ..fit.supervisor import Fit
-from ..fit.watcher import RunBatch, Watcher
+from ..fit.watcher import Watcher
 from ..state import network
 from ..state.callbacks import keeps_history, users_listen
 
@@ -42,6 +41,7 @@ def _agree(fit: Fit, is_due: bool, is_asked: bool) -> tuple[bool, bool]:
 class SaveWatcher(Watcher):
     "Decides when this fit's checkpoints are written."
 
+    order = Phase.SAVE
     signals = (signal.SIGTERM,)
     step = 0  # training batches in the whole run
     holding = False  # whether an interrupt must wait for the next boundary
@@ -90,11 +90,12 @@ class SaveWatcher(Watcher):
             self.keep_rollback_point(self.position(batch))
         self.reach_boundary(batch, is_due)
 
-    def around_batch(self, proceed: RunBatch, n: int, batch: Any) -> None:
+    def passes_over(self, n: int) -> bool:
         if not self.resume.already_trained:
-            return proceed(n, batch)
+            return False
         self.resume.note_drawn(n + 1)
         self.begin_training(n + 1)
+        return True
 
     @after_callbacks("after_batch")
     def end_batch(self) -> None:

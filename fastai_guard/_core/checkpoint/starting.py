@@ -41,8 +41,8 @@ from fastai_guard._core.checkpoint.store.folder import (
     set_damaged_aside,
     shown,
 )
+from ..fit.context import Fit
 from ..fit.files import LOADED_FROM, SavedFiles, saved_files
-from ..fit.supervisor import Fit
 from ..state import network
 
 # %% ../../../nbs/core/checkpoint/starting.ipynb #9807e754

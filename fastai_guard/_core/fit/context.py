@@ -39,10 +39,6 @@ class Fit:
         self.lock_was_stuck, self.own_dispatch = learn.lock.locked(), has_stock_dispatch(learn)
         self.set_watchers([])
 
-    @property
-    def routes(self) -> "Fit":
-        return self
-
     def set_watchers(self, watchers: Sequence[Participant]) -> None:
         "Work out, once, where each event and each question goes."
         self.watchers, self.interrupts = watchers, Interrupts(self.step, watchers)

@@ -30,8 +30,8 @@ from ..base.origins import is_fastais, is_users, unpartial
 from ..base.ranks import Ranks
 from ..base.tensors import map_tensors, nonfinite
 from ..base.upstream import unwrap
+from .context import running
 from .shield import KernelShield
-from .supervisor import running
 from ..state import network
 from ..state.callbacks import OwnCallback, keeps_history
 from ..state.generators import no_draws
@@ -87,7 +87,7 @@ def harmless(learn: Learner, helpers: Sequence[Any] = ()) -> Iterator[None]:
         for cb in learn.cbs:
             if isinstance(autocast := vars(cb).get("autocast"), torch.autocast):
                 stack.enter_context(autocast)
-        for watcher in running[id(learn)].routes.watchers if id(learn) in running else ():
+        for watcher in running[id(learn)].watchers if id(learn) in running else ():
             stack.enter_context(watcher.probing())
         yield
 

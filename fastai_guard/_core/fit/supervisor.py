@@ -98,10 +98,6 @@ def _one_batch(stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> A
     for passes_over in fit.passes_over:
         if passes_over(args[0]):
             return None
-    if (old := getattr(fit.watchers[1], "around_batch", None) if len(fit.watchers) > 1 else None) and fit.watchers[
-        1
-    ].resume.to_replay:  # type: ignore
-        return old(None, *args)
     while True:
         try:
             result = stock(learn, *args, **kwargs)

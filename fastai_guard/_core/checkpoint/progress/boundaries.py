@@ -23,7 +23,7 @@ from ...base.tensors import has_values
 from ...base.upstream import BATCH_ATTRIBUTES
 from ..format.contents import Position
 from ..store.history import log_sizes
-from ...fit.supervisor import Fit
+from ...fit.context import Fit
 from ...state import network, optimizers
 from ...state.callbacks import keeps_history, users_listen
 from ...state.generators import global_generators

@@ -228,8 +228,6 @@ def _write_file(writer: Writer, position: Position, **contents: object) -> None:
         accepted=dict(standing.accepted),
         saved_files=dict(saved_files[writer.learn].of_this_fit),
         constants=writer.constants,
-        watchers={
-            type(watcher).__name__: saved for watcher in writer.fit.routes.watchers if (saved := watcher.actions())
-        },
+        watchers={watcher.key: saved for watcher in writer.fit.watchers if (saved := watcher.actions())},
     )
     add_checkpoint(run.folder, header, in_run.options.keep, **contents)
