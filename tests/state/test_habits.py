@@ -114,3 +114,22 @@ def test_restore_after_autoreload_keeps_the_new_class(monkeypatch):
     pickle.dumps(learn.model)
     snapshot.restore()
     pickle.dumps(learn.model)  # as learn.export() does
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_snapshot_that_is_copied_twice_is_still_whole(duplicate):
+    learn = make()
+    learn.model[0].calls = 0
+    learn.best = learn.snapshot()
+    learn.model[0].calls = 1
+    twin = duplicate(duplicate(learn))
+    twin.best.restore()
+    assert (twin.model[0].calls, learn.model[0].calls) == (0, 1)
+
+
+def test_only_the_attribute_that_leads_to_a_snapshot_is_left_alone():
+    learn = make()
+    learn.model[0].best, learn.watched = [learn.snapshot()], learn.model[0]
+    with learn.snapshot():
+        learn.watched = None
+    assert learn.watched is learn.model[0]

@@ -19,7 +19,7 @@ from fastai.torch_core import retain_type
 from fastcore.foundation import L
 from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
 from .upstream import flattened, norms, sparse_values
 
@@ -104,7 +104,7 @@ def stored(tensor: Tensor) -> Tensor:
     "A plain view of the memory behind `tensor`."
     if tensor.layout != torch.strided:
         return tensor.detach()
-    view = (tensor if type(tensor) in (Tensor, torch.nn.Parameter) else tensor.as_subclass(Tensor)).data
+    view = (tensor if type(tensor) in (Tensor, Parameter) else tensor.as_subclass(Tensor)).data
     if 0 in view.stride():
         view = view[tuple(slice(None) if step else slice(1) for step in view.stride())]
     return view

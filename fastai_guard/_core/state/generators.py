@@ -61,7 +61,7 @@ def global_generators(devices: Iterable[torch.device]) -> dict[str, GeneratorSta
             generators[f"{device.type} {n}"] = _accelerator_generator(backend, device)
     return generators
 
-
+# %% ../../../nbs/core/state/generators.ipynb #1fd26737
 @contextmanager
 def no_draws(devices: Iterable[torch.device] = ()) -> Iterator[None]:
     "A block after which the global generators are as they were."

@@ -7,30 +7,14 @@ __all__ = ['free_memory', 'room_for']
 
 # %% ../../../nbs/core/state/memory.ipynb #a49f5ded
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from ..base.findings import Finding, GuardError
+from ..base.wording import Wording, says
 
-# %% ../../../nbs/core/state/memory.ipynb #c83d79e3
-class _Interface(NamedTuple):
-    "Where one version of the control groups keeps a group's limit and usage, and its name for cached files."
-
-    folder: str
-    limit: str
-    usage: str
-    cache: str
-
-
-_VERSIONS = {
-    "": _Interface("sys/fs/cgroup", "memory.max", "memory.current", "file"),
-    "memory": _Interface("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
-}
-
-
+# %% ../../../nbs/core/state/memory.ipynb #94f33677
 def _lines(path: Path) -> list[str]:
     try:
         return path.read_text().splitlines()
@@ -41,30 +25,31 @@ def _lines(path: Path) -> list[str]:
 def _numbers(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, _lines(path)) if words[1:] and words[1].isdigit()}
 
-# %% ../../../nbs/core/state/memory.ipynb #c3ff6c7d
-def _room_in(group: Path, names: _Interface) -> float:
-    limit = "".join(_lines(group / names.limit))
+# %% ../../../nbs/core/state/memory.ipynb #c83d79e3
+_GROUP_FILES = {  # by controller, which is also the folder: the limit, the usage, and the entry for cached files
+    "": ("memory.max", "memory.current", "file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
+}
+
+
+def _room_in(group: Path, limit_file: str, usage_file: str, cache: str) -> float:
+    limit = "".join(_lines(group / limit_file))
     if not limit.isdigit():
         return math.inf
-    used = int("".join(_lines(group / names.usage)) or 0)
-    return int(limit) - used + _numbers(group / "memory.stat").get(names.cache, 0)
+    used = int("".join(_lines(group / usage_file)) or 0)
+    return int(limit) - used + _numbers(group / "memory.stat").get(cache, 0)
 
-
-def _room_in_groups(root: Path) -> Iterator[float]:
-    "The room in this process's groups, and in each group around them."
-    memberships = [line.split(":", 2) for line in _lines(root / "proc/self/cgroup")]
-    own = {name: path for _, controllers, path in memberships for name in controllers.split(",")}
-    for controller, names in _VERSIONS.items():
-        path = Path(own.get(controller, "").lstrip("/"))
-        for group in (path, *path.parents):
-            yield _room_in(root / names.folder / group, names)
-
-
+# %% ../../../nbs/core/state/memory.ipynb #23abe1d7
 def free_memory(root: Path = Path("/")) -> float:
     "The bytes of host memory that can still be used; infinite where the system does not say."
     machine = _numbers(root / "proc/meminfo")
-    available = 1024 * (machine.get("MemAvailable:", math.inf) + machine.get("SwapFree:", 0))
-    return min(available, *_room_in_groups(root))
+    rooms = [1024 * (machine.get("MemAvailable:", math.inf) + machine.get("SwapFree:", 0))]
+    memberships = [line.split(":", 2) for line in _lines(root / "proc/self/cgroup")]
+    own = {name: path for _, controllers, path in memberships for name in controllers.split(",")}
+    for controller, files in _GROUP_FILES.items():
+        path = Path(own.get(controller, "").lstrip("/"))
+        rooms += [_room_in(root / "sys/fs/cgroup" / controller / group, *files) for group in (path, *path.parents)]
+    return min(rooms)
 
 # %% ../../../nbs/core/state/memory.ipynb #8527ef50
 _PAGE = 4096  # bytes: less is not worth asking about
@@ -85,6 +70,6 @@ def room_for(size: int) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("allocate|not enough memory|bad_alloc", str(error)):
+        if isinstance(error, RuntimeError) and not says(error, Wording.HOST_MEMORY):
             raise
         raise _no_room(size, free_memory()) from error.with_traceback(None)

@@ -32,44 +32,47 @@ def inner_loss(learn: Learner) -> Any:
     loss = users_loss(learn)
     return loss.func if isinstance(loss, BaseLoss) else loss
 
-
+# %% ../../../nbs/core/state/network.ipynb #87813d00
 def roots(learn: Learner) -> dict[str, nn.Module]:
     "The model and, if it is a module, the loss, by the prefix of their names."
     loss = inner_loss(learn)
     return {"": unwrap(learn.model)} | ({"loss_func": loss} if isinstance(loss, nn.Module) else {})
 
-
-def _once(named: list[tuple[str, Any]]) -> dict[str, Any]:
-    first = {id(thing): name for name, thing in reversed(named)}
-    return {name: thing for name, thing in named if first[id(thing)] == name}
+# %% ../../../nbs/core/state/network.ipynb #ed6de21c
+def _named(learn: Learner, method: str) -> dict[str, Any]:
+    first: dict[int, tuple[str, Any]] = {}
+    for prefix, root in roots(learn).items():
+        for name, thing in getattr(root, method)(prefix=prefix):
+            first.setdefault(id(thing), (name, thing))
+    return dict(first.values())
 
 
 def modules(learn: Learner) -> dict[str, nn.Module]:
     "The modules of the model and the loss, by name."
-    return _once([pair for prefix, root in roots(learn).items() for pair in root.named_modules(prefix=prefix)])
+    return _named(learn, "named_modules")
 
-
+# %% ../../../nbs/core/state/network.ipynb #ae04fad7
 def parameters(learn: Learner) -> dict[str, Tensor]:
     "The parameters of the model and the loss, by name."
-    return _once([pair for prefix, root in roots(learn).items() for pair in root.named_parameters(prefix)])
+    return _named(learn, "named_parameters")
 
 
 def buffers(learn: Learner) -> dict[str, Tensor]:
     "The buffers of the model and the loss, by name."
-    return _once([pair for prefix, root in roots(learn).items() for pair in root.named_buffers(prefix)])
+    return _named(learn, "named_buffers")
 
-
+# %% ../../../nbs/core/state/network.ipynb #0918224e
 def weights(learn: Learner) -> dict[str, Tensor]:
     "The parameters and the buffers."
     return parameters(learn) | buffers(learn)
 
-
+# %% ../../../nbs/core/state/network.ipynb #f08dbea6
 def scripted_tensors(learn: Learner) -> list[Tensor]:
     "The parameters and buffers of TorchScript modules, which keep them out of sight of a walk."
     scripted = [m for root in roots(learn).values() for m in root.modules() if isinstance(m, torch.jit.ScriptModule)]
     return [t for m in scripted for t in (*m.parameters(recurse=False), *m.buffers(recurse=False))]
 
-
+# %% ../../../nbs/core/state/network.ipynb #703b0875
 def namer(learn: Learner) -> Callable[[Tensor], str]:
     "A function from a parameter to its name."
     names = {p: name for name, p in parameters(learn).items()}
@@ -82,7 +85,7 @@ def label(name: str, module: Any, capital: bool = False) -> str:
     text = {"": "the model", "loss_func": "the loss"}.get(name, f"module {name!r}")
     return f"{text[0].upper() if capital else text[0]}{text[1:]} ({kind})"
 
-# %% ../../../nbs/core/state/network.ipynb #0612b426
+# %% ../../../nbs/core/state/network.ipynb #50d3010e
 def model_device(learn: Learner) -> torch.device:
     "Where the model's first parameter is, which is where fastai sends each batch."
     return next((p.device for p in learn.model.parameters()), torch.device("cpu"))
@@ -93,7 +96,7 @@ def will_move(learn: Learner) -> bool:
     target = getattr(learn.dls, "device", default_device())
     return target is not None and torch.device(target).type != model_device(learn).type
 
-
+# %% ../../../nbs/core/state/network.ipynb #2109a8a2
 def _replica_devices(learn: Learner) -> set[torch.device]:
     "The GPUs that run copies of the model under `DataParallel`, which `to_parallel` puts on only for a fit."
     wrappers = [m for m in learn.model.modules() if isinstance(m, nn.DataParallel)]

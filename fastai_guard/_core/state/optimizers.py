@@ -9,6 +9,7 @@ __all__ = ['AnyOptimizer', 'core', 'groups', 'held', 'hyper_tables', 'copy_hyper
 
 # %% ../../../nbs/core/state/optimizers.ipynb #a333ed36
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
@@ -33,7 +34,7 @@ def core(opt: AnyOptimizer) -> Any:
     "The optimizer that takes the step: fastai's `Optimizer`, or PyTorch's."
     return core(opt.opt) if isinstance(opt, Lookahead | OptimWrapper) else opt
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #5efe1902
 def groups(opt: AnyOptimizer) -> list[list[Tensor]]:
     "The tensors in each parameter group. A faulty splitter can put other things there; they are left out."
     return [[p for p in group if isinstance(p, Tensor)] for group in getattr(opt, "param_lists", ())]
@@ -43,13 +44,13 @@ def held(opt: AnyOptimizer) -> list[Tensor]:
     "The tensors in all the groups."
     return [p for group in groups(opt) for p in group]
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #d1c64741
 def hyper_tables(opt: AnyOptimizer) -> list[dict[str, Any]]:
     "The live dictionary of hyper-parameters of each group."
     inner = core(opt)
     return list(inner.param_groups if isinstance(inner, torch.optim.Optimizer) else getattr(inner, "hypers", ()))
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #c20d8f5d
 def copy_hypers(opt: AnyOptimizer) -> list[dict[str, Any]]:
     "The present hyper-parameters of each group."
     return [{key: value for key, value in table.items() if key != "params"} for table in hyper_tables(opt)]
@@ -60,7 +61,7 @@ def restore_hypers(opt: AnyOptimizer, hypers: list[dict[str, Any]]) -> None:
     for table, values in zip(hyper_tables(opt), hypers, strict=False):
         table.update(values)
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #9ab1d87a
 def default_hypers(opt: AnyOptimizer) -> dict[str, Any]:
     "The hyper-parameters that the optimizer was built with, as far as they are known."
     inner = core(opt)
@@ -69,7 +70,7 @@ def default_hypers(opt: AnyOptimizer) -> dict[str, Any]:
     steps = getattr(inner, "cbs", ())
     return notes(opt).get("hypers") or merge(*(getattr(cb, "defaults", {}) for cb in steps))
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #ee1032d5
 def history(opt: AnyOptimizer, p: Tensor) -> dict[str, Any]:
     "What the optimizer has gathered about `p` by stepping."
     return {key: value for key, value in core(opt).state.get(p, {}).items() if key not in OPTIMIZER_FLAGS}
@@ -89,8 +90,8 @@ class Notes(TypedDict, total=False):
     hypers: dict[str, Any]  # The hyper-parameters that it was built with
     frozen_in_fit: list[Tensor]  # Parameters that a callback left frozen
     failed_load: str  # Why its state could not be loaded
-    slow: list[int]  # Checksums of Lookahead's slow weights,
-    fast: list[int]  # and of the weights that they belong to
+    slow: list[Any]  # Digests of Lookahead's slow weights,
+    fast: list[Any]  # and of the weights that they belong to
     on_host: list[str]  # The keys of the state that the optimizer itself keeps off its parameters' accelerator
 
 
@@ -99,28 +100,29 @@ def notes(opt: AnyOptimizer) -> Notes:
     return {} if opt is None else vars(opt).setdefault("_guard_notes", {})
 
 # %% ../../../nbs/core/state/optimizers.ipynb #11ff1ed2
+def _is_pytorchs(opt: AnyOptimizer) -> bool:
+    return type(core(opt)).__module__.split(".")[:2] == ["torch", "optim"]
+
+
 def _twin(opt: AnyOptimizer, group: int, p: Tensor, users_too: bool) -> Any:
-    "A new optimizer for `p` alone, of the kind and with the settings of `group`. `None` for a kind that is not known."
+    "A new optimizer for `p` alone, of the kind and with the settings of `group`. `None` if it may not be built."
     inner, hypers = core(opt), default_hypers(opt) | copy_hypers(opt)[group]
     if type(inner) is Optimizer:
         return Optimizer([p], [cb for cb in inner.cbs if users_too or is_fastais(unpartial(cb))], **hypers)
-    if not users_too and type(inner).__module__.split(".")[:2] != ["torch", "optim"]:
-        return None
-    return type(inner)([{"params": [p], **hypers}], lr=1e-3)
+    return type(inner)([{"params": [p], **hypers}], lr=1e-3) if users_too or _is_pytorchs(opt) else None
 
-
-def _one_step(opt: AnyOptimizer, group: int, like: Tensor, users_too: bool = False) -> dict[str, Any]:
+# %% ../../../nbs/core/state/optimizers.ipynb #480d7f43
+def _one_step(opt: AnyOptimizer, group: int, like: Tensor, users_too: bool = False) -> dict[str, Any] | None:
+    "The state of a twin after one step, or `None` if there is no telling."
     p = torch.ones(list(range(2, 2 + like.ndim)), dtype=like.dtype, device=like.device).requires_grad_()
     p.grad = torch.ones_like(p)
-    try:
-        with no_draws([p.device]):
-            other = _twin(opt, group, p, users_too)
-            other.step()
-    except Exception:  # an unknown kind, or one that needs a closure or sparse gradients
-        return {}
-    return history(other, p)
+    with no_draws([p.device]), suppress(Exception):
+        if (twin := _twin(opt, group, p, users_too)) is not None:
+            twin.step()
+            return history(twin, p)
+    return None
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #13a86e2b
 class Entry(NamedTuple):
     "A parameter, its live state, and a pattern for that state, which is empty where it is not known."
 
@@ -142,10 +144,10 @@ def entries(opt: AnyOptimizer) -> Iterator[Entry]:
             if has_values(p) and history(opt, p):
                 kind = (n, p.ndim, p.dtype, p.device)
                 if kind not in patterns:
-                    patterns[kind] = _one_step(opt, n, p)
+                    patterns[kind] = _one_step(opt, n, p) or {}
                 yield Entry(p, n, core(opt).state[p], patterns[kind])
 
-# %% ../../../nbs/core/state/optimizers.ipynb #4f4ff77f
+# %% ../../../nbs/core/state/optimizers.ipynb #765a3df4
 def reset(opt: AnyOptimizer, p: Tensor) -> None:
     "Forget the history of `p`."
     state = core(opt).state.setdefault(p, {})
@@ -154,7 +156,7 @@ def reset(opt: AnyOptimizer, p: Tensor) -> None:
     if isinstance(core(opt), torch.optim.Adagrad):  # makes its state when it is built, not at the first step
         state.update(torch.optim.Adagrad([p], **core(opt).defaults).state[p])
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #2e2b3918
 def set_groups(opt: AnyOptimizer, new: list[list[Tensor]]) -> None:
     "Make `new` the parameters of each group. Those that stay keep their state and their slow weights."
     old = held(opt)
@@ -167,7 +169,7 @@ def set_groups(opt: AnyOptimizer, new: list[list[Tensor]]) -> None:
     for p in set(held(opt)) - set(old):
         reset(opt, p)
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #fc096aa4
 def set_flags(learn: Learner, params: list[Tensor]) -> None:
     "Spare the biases and norm weights among `params` from weight decay and from freezing, as `create_opt` does."
     no_decay = set() if learn.wd_bn_bias else set(norm_bias_params(learn.model, True))
@@ -199,22 +201,25 @@ def note_host_state(opt: AnyOptimizer) -> None:
         keys = {key for state in states for key, t in state.items() if isinstance(t, Tensor) and t.ndim and t.is_cpu}
         notes(opt)["on_host"] = sorted(keys)
 
-
-def _home(opt: AnyOptimizer, entry: Entry, key: str, ask_twin: Callable[..., dict[str, Any]]) -> torch.device:
-    value, param = entry.state[key], entry.param
+# %% ../../../nbs/core/state/optimizers.ipynb #8ebb1411
+def _home(opt: AnyOptimizer, entry: Entry, key: str, ask_twin: Callable[..., Any], guess: bool) -> torch.device:
+    value, param, on_host = entry.state[key], entry.param, notes(opt).get("on_host")
     if isinstance(pattern := entry.pattern.get(key), Tensor):
         return pattern.device
-    on_purpose = value.is_cpu and key in notes(opt).get("on_host", ())
+    on_purpose = value.is_cpu and key in (on_host or ())
     if on_purpose or value.device == param.device or not value.ndim or value.shape != param.shape:
         return value.device
-    return getattr(ask_twin(entry.group, param).get(key), "device", param.device)
+    if (state := ask_twin(entry.group, param)) is not None:
+        return getattr(state.get(key), "device", param.device)
+    cannot_tell = value.is_cpu and on_host is None and not _is_pytorchs(opt)
+    return value.device if cannot_tell and not guess else param.device
 
-# %% ../../../nbs/core/state/optimizers.ipynb #0218688b
-def misplaced_state(opt: AnyOptimizer) -> list[Move]:
-    "The state and slow weights that are not where the optimizer needs them."
+# %% ../../../nbs/core/state/optimizers.ipynb #0b6ce6a1
+def misplaced_state(opt: AnyOptimizer, guess: bool = False) -> list[Move]:
+    "The state and slow weights that are not where the optimizer needs them. With `guess`, also those that may not be."
     ask_twin = cache(partial(_one_step, opt, users_too=True))
     moves = [
-        Move(key, entry.state, key, _home(opt, entry, key, ask_twin))
+        Move(key, entry.state, key, _home(opt, entry, key, ask_twin, guess))
         for entry in entries(opt)
         for key, value in entry.state.items()
         if isinstance(value, Tensor)
@@ -223,7 +228,7 @@ def misplaced_state(opt: AnyOptimizer) -> list[Move]:
         moves += [Move("slow_weights", slow, n, p.device) for n, p in enumerate(fast[: len(slow)])]
     return [move for move in moves if move.table[move.key].device != move.device]
 
-
+# %% ../../../nbs/core/state/optimizers.ipynb #56b6d9aa
 def stray_gradients(params: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     "The parameters whose gradient is on another device, each with that gradient."
     return [(p, p.grad) for p in params if p.is_leaf and p.grad is not None and p.grad.device != p.device]

@@ -23,15 +23,15 @@ from fastai_guard._core.state.graph import (
     PLAIN_CONTAINERS,
     TABLE_DEPTH,
     Zone,
+    children,
     is_state,
     is_table,
-    parts_of,
     scratch_fields,
 )
 from .memory import room_for
 from fastai_guard._core.state.objects import (
     CONTAINERS,
-    Kind,
+    ObjectKind,
     contents,
     fields,
     has_contents,
@@ -54,15 +54,11 @@ class Record:
     __slots__ = ("parts", "thing", "zone")
 
     def __init__(self, thing: Any, zone: Zone) -> None:
-        self.thing, self.zone, self.parts = thing, zone, parts_of(thing, zone)
+        self.thing, self.zone, self.parts = thing, zone, children(thing, zone)
 
     def is_current(self) -> bool:
         "Whether the object is as it was recorded."
-        return not issubclass(type(self.thing), CONTAINERS) or has_contents(parts_of(self.thing, self.zone), self.parts)
-
-    def again(self) -> "Record":
-        "A record of the object as it is now."
-        return record_of(self.thing, self.zone)
+        return not issubclass(type(self.thing), CONTAINERS) or has_contents(children(self.thing, self.zone), self.parts)
 
     def restore(self, tensors: Tensors) -> None:
         "Put the object back as it was recorded."
@@ -105,7 +101,7 @@ class ArrayRecord(Record):
 # %% ../../../nbs/core/state/records.ipynb #c44a3e2b
 def holds_snapshot(things: Iterable[Any]) -> bool:
     "Whether one of `things` is a snapshot."
-    return Kind.SNAPSHOT in map(kind_of, set(map(type, things)))
+    return ObjectKind.SNAPSHOT in map(kind_of, set(map(type, things)))
 
 
 class ContainerRecord(Record):
@@ -115,7 +111,7 @@ class ContainerRecord(Record):
 
     def __init__(self, thing: Any, zone: Zone) -> None:
         self.thing, self.zone, self.items = thing, zone, contents(thing)
-        self.parts = parts_of(thing, zone) if self.items else []
+        self.parts = children(thing, zone) if self.items else []
 
     def is_current(self) -> bool:
         return has_contents(self.thing, self.items) if self.items else not len(self.thing)
@@ -135,9 +131,6 @@ class LogRecord(Record):
 
     def is_current(self) -> bool:
         return len(self.thing) == self.length
-
-    def again(self) -> Record:
-        return LogRecord(self.thing, self.zone)
 
     def restore(self, tensors: Tensors) -> None:
         del self.thing[self.length :]
@@ -221,9 +214,6 @@ class ObjectRecord(Record):
         live = self._read() if self.left_alone or slots(self.cls) or not self.values else vars(self.thing)
         return type(self.thing) is self.cls and has_contents(live, self.values)
 
-    def again(self) -> Record:
-        return ObjectRecord(self.thing, self.zone, self.left_alone) if self.left_alone else super().again()
-
     def let_go(self, tensor_ids: Set[int]) -> None:
         "Refer to the tensors with these ids by their ids."
         if not tensor_ids.isdisjoint(map(id, self.parts)):
@@ -254,19 +244,19 @@ def _set_fields(thing: Any, cls: type, values: dict[str, Any]) -> None:
     for name, value in values.items():
         set_field(thing, name, value)
 
-# %% ../../../nbs/core/state/records.ipynb #0e6b4b45
+# %% ../../../nbs/core/state/records.ipynb #68cd48a9
 def record_of(thing: Any, zone: Zone) -> Record:
     "A record of `thing` as it is now. That of a tensor does not hold its values."
     kind = kind_of(type(thing))
-    if kind is Kind.CONTAINER and is_state(thing, zone):
+    if kind is ObjectKind.CONTAINER and is_state(thing, zone):
         return TableRecord(thing, zone) if zone is Zone.MODEL and is_table(thing) else ContainerRecord(thing, zone)
-    if kind is Kind.OBJECT and is_open(thing):
+    if kind is ObjectKind.OBJECT and is_open(thing):
         return ObjectRecord(thing, zone)
-    if kind is Kind.ARRAY and thing.flags.writeable and is_state(thing, zone):
+    if kind is ObjectKind.ARRAY and thing.flags.writeable and is_state(thing, zone):
         return ArrayRecord(thing, zone)
-    return GeneratorRecord(thing, zone) if kind is Kind.GENERATOR else Record(thing, zone)
+    return GeneratorRecord(thing, zone) if kind is ObjectKind.GENERATOR else Record(thing, zone)
 
-
+# %% ../../../nbs/core/state/records.ipynb #7030609a
 def remember_all(found: Iterable[tuple[Any, Zone]]) -> Callable[[], None]:
     "A function that puts back each of the objects that `walk` has `found`, but for the values of tensors."
     records = [record_of(thing, zone) for thing, zone in found]

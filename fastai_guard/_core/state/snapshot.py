@@ -30,19 +30,19 @@ from ..base.upstream import BATCH_ATTRIBUTES, LOADER_DEVICE, buffer_table, hook_
 from . import capture, network
 from .callbacks import keeps_history, own_cbs
 from .capture import Capture
-from .graph import Zone, datasets
+from .graph import Zone
 from .limits import limits
 from .objects import SavedState, contents, fields, refill
 from .optimizers import misplaced_state
 from .records import LogRecord, ObjectRecord
-from .scan import Scope
 
 # %% ../../../nbs/core/state/snapshot.ipynb #20ef49d2
-def _remember_placement(learn: Learner) -> Callable[[], None]:
+def _remember_placement(learn: Learner, captured: Capture) -> Callable[[], None]:
     tables = [buffer_table(module) for module in network.modules(learn).values()]
     homes = [(table, name, t.device) for table in tables for name, t in table.items() if t is not None]
     loaders = [learn.dls, *getattr(learn.dls, "loaders", ())]
     targets = [(loader, vars(loader)[LOADER_DEVICE]) for loader in loaders if LOADER_DEVICE in fields(loader)]
+    has_moved = network.devices(learn) != captured.devices
 
     def keep() -> None:
         for loader, device in targets:
@@ -51,7 +51,7 @@ def _remember_placement(learn: Learner) -> Callable[[], None]:
         for table, name, device in homes:
             if name in table and (buffer := table[name]) is not None and buffer.device != device:
                 table[name] = buffer.to(device)
-        for move in [] if network.will_move(learn) else misplaced_state(learn.opt):
+        for move in [] if network.will_move(learn) else misplaced_state(learn.opt, guess=has_moved):
             move.apply()
 
     return keep
@@ -108,16 +108,15 @@ class Snapshot(SavedState):
 
     def __init__(self, learn: Learner) -> None:
         batch = [vars(learn).get(name) for name in BATCH_ATTRIBUTES if name != "dl"]
-        roots = [learn.model, learn.opt, learn.dls, learn, *network.scripted_tensors(learn)]
-        scope = Scope(roots, datasets(learn), batch, [ObjectRecord(learn, Zone.MODEL, frozenset({"lock"}))])
-        self._learn, self._capture = learn, Capture(learn, scope, gradients=True)
-        self._is_from_fit = _is_fitting(learn)
+        own = ObjectRecord(learn, Zone.MODEL, frozenset({"lock"}))
+        self._capture = Capture(learn, [learn.model, learn.opt, learn.dls, learn], batch, [own], gradients=True)
+        self._learn, self._is_from_fit = learn, _is_fitting(learn)
 
     def restore(self) -> None:
         "Put the learner back as it was. This can be done any number of times, and Ctrl-C waits for it."
         learn = self._learn
         steps: list[Callable[[], None]] = [partial(capture.restore, self._capture)]
-        steps += [_remember_placement(learn), _remember_guards(learn)]
+        steps += [_remember_placement(learn, self._capture), _remember_guards(learn)]
         if self._is_from_fit and not _is_fitting(learn):
             steps.append(_remember_idle(learn))
         to_the_end(lambda: [step() for step in steps])
@@ -147,23 +146,22 @@ def _logs(cb: Callback) -> list[list[Any]]:
     lists = [log.items if isinstance(log, L) else log for log in found]
     return [log for log in lists if isinstance(log, list)]
 
-
-def _fit_scope(learn: Learner, history: bool) -> Scope:
-    roots = [learn.model, learn.opt, learn.dls, learn.loss_func, *learn.cbs, *network.scripted_tensors(learn)]
+# %% ../../../nbs/core/state/snapshot.ipynb #af37e49d
+def _capture_fit(learn: Learner, history: bool, earlier: Capture | None = None) -> Capture:
+    roots = [learn.model, learn.opt, learn.dls, learn.loss_func, *learn.cbs]
     logs = [log for cb in learn.cbs for log in _logs(cb)]
     shown = [cb for cb in learn.cbs if keeps_history(cb)]
     if not history:
-        return Scope(roots, datasets(learn), [*shown, *logs])
+        return Capture(learn, roots, [*shown, *logs], earlier=earlier)
     shown = [cb for cb in shown if not isinstance(cb, Recorder | TrackerCallback)]
-    return Scope(roots, datasets(learn), shown, [LogRecord(log, Zone.MODEL) for log in logs])
+    return Capture(learn, roots, shown, [LogRecord(log, Zone.MODEL) for log in logs], earlier=earlier)
 
-# %% ../../../nbs/core/state/snapshot.ipynb #accdde2f
+# %% ../../../nbs/core/state/snapshot.ipynb #45a99e8d
 class Rollback(Snapshot):
     "The state of the model, the optimizer, the data order and the callbacks that shape training."
 
     def __init__(self, learn: Learner, history: bool = False) -> None:
-        self._learn, self._history = learn, history
-        self._capture = Capture(learn, _fit_scope(learn, history), gradients=False)  # the clean-up zeroes them
+        self._learn, self._history, self._capture = learn, history, _capture_fit(learn, history)
 
     def values_of(self, tensor: Tensor) -> Tensor:
         "What `tensor` held, on its device."
@@ -172,7 +170,7 @@ class Rollback(Snapshot):
 
     def renew(self) -> None:
         "Hold the present state instead. If that raises `cannot-restore`, the earlier state is still held."
-        new = Capture(self._learn, _fit_scope(self._learn, self._history), gradients=False, earlier=self._capture)
+        new = _capture_fit(self._learn, self._history, self._capture)
 
         def commit() -> None:
             new.commit()
