@@ -40,4 +40,5 @@ def test_tensors_without_values():
 def test_stored_digests_are_those_of_format_2():
     whole = torch.arange(5000)
     kinds = [whole, whole.double()[1:], whole[:7].byte(), whole.view(50, 100).T.to_sparse(), np.arange(999.0)]
-    assert list(map(stored_digest, kinds)) == ['d2a4b8e933a9', 'd8f07f7d8562', '57355ac3303c', 'e68956286233', '4e229515a048']
+    expected = ["d2a4b8e933a9", "d8f07f7d8562", "57355ac3303c", "e68956286233", "4e229515a048"]
+    assert list(map(stored_digest, kinds)) == expected

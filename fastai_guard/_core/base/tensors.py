@@ -89,12 +89,12 @@ def is_lazy_module(thing: Any) -> bool:
     "Whether `thing` is a layer that will take its shape from its first batch."
     return isinstance(thing, LazyModuleMixin) and thing.has_uninitialized_params()  # type: ignore[misc]
 
-
+# %% ../../../nbs/core/base/tensors.ipynb #3924c2d9
 def may_train(parameter: Tensor) -> bool:
     "Whether an optimizer's step can change `parameter`."
     return parameter.requires_grad or parameter.grad is not None
 
-
+# %% ../../../nbs/core/base/tensors.ipynb #75726951
 def plain(tensor: Tensor) -> Tensor:
     "`tensor` outside autograd, and without any subclass."
     return (tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)).detach()
@@ -126,7 +126,7 @@ def _device_sum(tensors: Sequence[Tensor]) -> Tensor:
         small += [t.sum(dtype=torch.float32) for t in large] if large[0].is_cpu else norms(large)
     return flattened(small).sum(dtype=torch.float32)
 
-
+# %% ../../../nbs/core/base/tensors.ipynb #5c925292
 def checksum(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     "One number on `device` that is finite if all the floating-point `tensors` are. Call it under `no_grad`."
     by_device: dict[torch.device, list[Tensor]] = {}
@@ -135,7 +135,7 @@ def checksum(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     sums = [_device_sum(group).to(device) for group in by_device.values()]
     return sum(sums[1:], sums[0]) if sums else torch.zeros((), device=device)
 
-# %% ../../../nbs/core/base/tensors.ipynb #d6af660c
+# %% ../../../nbs/core/base/tensors.ipynb #62f241e8
 def can_overflow(tensor: Tensor) -> bool:
     "Whether `tensor` is of a kind that holds NaNs and that PyTorch can do arithmetic on."
     return has_values(tensor) and (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
@@ -145,7 +145,7 @@ def is_finite(value: Any) -> bool:
     "Whether every tensor in `value` is free of NaN and inf."
     return all(bool(_floats(stored(t)).isfinite().all()) for t in tensors_in(value) if can_overflow(t))
 
-
+# %% ../../../nbs/core/base/tensors.ipynb #39585309
 def nonfinite(named: Mapping[Any, Tensor]) -> list[Any]:
     "The names of the tensors that hold a NaN or an inf. Reads the device once if there are none."
     views = [_floats(stored(t)) for t in named.values() if can_overflow(t)]

@@ -21,7 +21,7 @@ from fastai.learner import Learner
 from fastai.optimizer import Optimizer
 from torch import Tensor, nn
 
-# %% ../../../nbs/core/base/upstream.ipynb #eb738e5e
+# %% ../../../nbs/core/base/upstream.ipynb #a9ca5beb
 NormLayer = nn.modules.batchnorm._NormBase
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -36,7 +36,7 @@ def hook_tables(owner: nn.Module | Tensor) -> list[dict[int, Any]]:
         return [table for table in (owner._backward_hooks, owner._post_accumulate_grad_hooks) if table]
     return [vars(owner)[key] for key in _HOOK_TABLES if key in vars(owner)]
 
-
+# %% ../../../nbs/core/base/upstream.ipynb #c365ac21
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     "The live dictionary of `module`'s own buffers."
     return module._buffers
@@ -54,7 +54,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     compiled = model._modules["_orig_mod"] if "_orig_mod" in model._modules else None
     return model if compiled is None else unwrap(compiled)
 
-# %% ../../../nbs/core/base/upstream.ipynb #84221d7a
+# %% ../../../nbs/core/base/upstream.ipynb #7513b9e9
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     "The norm of each tensor."
     return torch._foreach_norm(list(tensors))
@@ -64,7 +64,7 @@ def flattened(tensors: Sequence[Tensor]) -> Tensor:
     "The values of all `tensors` in one vector."
     return torch._utils._flatten_dense_tensors(tensors)
 
-
+# %% ../../../nbs/core/base/upstream.ipynb #af4ecfe3
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     "Copy each source into its target."
     if targets:
@@ -75,7 +75,7 @@ def plain_tensor_calls() -> AbstractContextManager[object]:
     "A block in which tensor subclasses, such as fastai's, act as plain tensors, which is many times quicker."
     return torch._C.DisableTorchFunctionSubclass()
 
-
+# %% ../../../nbs/core/base/upstream.ipynb #0964b24f
 def sparse_values(tensor: Tensor) -> Tensor:
     "The stored values of a sparse tensor, coalesced or not."
     return tensor._values() if tensor.is_sparse else tensor.values()
@@ -92,7 +92,7 @@ def memory_address(tensor: Tensor) -> int | None:
     has_memory = tensor.layout == torch.strided and torch._C._has_storage(tensor)
     return (tensor.untyped_storage().data_ptr() or None) if has_memory else None
 
-# %% ../../../nbs/core/base/upstream.ipynb #05f3fc2d
+# %% ../../../nbs/core/base/upstream.ipynb #39b07458
 OPTIMIZER_FLAGS = tuple(Optimizer._keep_on_clear)  # kept in a parameter's state, but not part of its history
 DRAWN_INDICES = "_DataLoader__idxs"  # a loader's order for the present epoch: replaced, never edited
 LOADER_DEVICE = "_device"
@@ -105,14 +105,14 @@ SCALER_FIELDS = {  # for a GradScaler's `state_dict`: the attribute in use, and 
     "_growth_tracker": ("_growth_tracker", "_init_growth_tracker"),
 }
 
-
+# %% ../../../nbs/core/base/upstream.ipynb #59a8eae1
 def nameless_function(transform: Any) -> object:
     "The `partial` or callable object that a plain `Transform` was made from, if it was."
     methods = getattr(vars(transform).get("encodes"), "methods", ())
     wrappers = [m.implementation for m in methods if m.implementation.__qualname__.endswith(".wrapped_enc")]
     return inspect.getclosurevars(wrappers[0]).nonlocals["f"] if wrappers else None
 
-
+# %% ../../../nbs/core/base/upstream.ipynb #5c14a052
 def has_stock_dispatch(learn: Learner) -> bool:
     "Whether `learn` sends events to its callbacks in fastai's own way."
     return getattr(learn._call_one, "__module__", None) == Learner.__module__
@@ -122,7 +122,7 @@ def set_batch(learn: Learner, batch: Any) -> None:
     "Put `batch` on the model's device, and into `learn.xb` and `learn.yb`."
     learn._split(learn._set_device(batch))
 
-
+# %% ../../../nbs/core/base/upstream.ipynb #76843b66
 def run_epochs(learn: Learner, start: int) -> None:
     "Run the epochs of the fit in progress, from number `start` on."
     for epoch in range(start, learn.n_epoch):

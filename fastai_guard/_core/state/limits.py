@@ -34,7 +34,7 @@ def _limit_of(thing: Any) -> tuple[str, str] | None:
         return why, "Use a list, or a dataset whose __iter__ starts afresh each time."
     return None
 
-
+# %% ../../../nbs/core/state/limits.ipynb #f0758bc0
 def limits(things: Iterable[Any]) -> list[Finding]:
     "One `cannot-restore` warning for those of `things` that cannot be put back, or none."
     found = dict(filter(None, map(_limit_of, things)))
