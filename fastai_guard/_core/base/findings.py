@@ -41,6 +41,16 @@ def noted(finding: Finding, *notes: str, **changes: Any) -> Finding:
     "A copy of `finding` with more notes, and `changes` to its fields."
     return replace(finding, message="\n".join([finding.message, *filter(None, notes)]), **changes)
 
+# %% ../../../nbs/core/base/findings.ipynb #28e3915c
+def warning(code: str, /, *lines: str, fix: str = "", **evidence: Any) -> Finding:
+    "A finding that lets training go on."
+    return Finding(code, "warning", "\n".join(filter(None, lines)), evidence, fix)
+
+
+def fatal(code: str, /, *lines: str, **details: Any) -> Finding:
+    "The same, of the severity `error`."
+    return replace(warning(code, *lines, **details), severity="error")
+
 # %% ../../../nbs/core/base/findings.ipynb #7503e109
 class Repair(NamedTuple):
     "A fault that the guard can fix by itself."

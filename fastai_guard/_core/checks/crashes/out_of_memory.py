@@ -20,7 +20,7 @@ from fastcore.basics import first
 from torch import nn
 
 from ...base.errors import error_text, failed_callback, frames_of, with_causes
-from ...base.findings import Finding, noted
+from ...base.findings import Finding, warning
 from ...base.wording import is_out_of_memory
 from ..moments import Crash
 from ..registry import check
@@ -88,4 +88,4 @@ def out_of_memory(at: Crash) -> Iterator[Finding]:
         bs = batch_size(at.learn.dls.train if loader is None else loader)
         what, fix = _what_and_fix(at, bs)
         fact = f"The GPU ran out of memory {what}" + (f", with a batch size of {bs}." if bs else ".")
-        yield noted(Finding("out-of-memory", "warning", fact, {"bs": bs, "stage": at.stage}, fix), error_text(at.error))
+        yield warning("out-of-memory", fact, error_text(at.error), fix=fix, bs=bs, stage=at.stage)

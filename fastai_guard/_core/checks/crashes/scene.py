@@ -13,8 +13,8 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 from torch import Tensor, nn
 
-from ...base.errors import error_text, failed_callback, frames_of
-from ...base.findings import Finding, noted
+from ...base.errors import error_text, failed_callback, scopes_with
+from ...base.findings import Finding, fatal
 from ...base.tensors import describe, tensors_in
 from ...base.upstream import unwrap
 from ...base.wording import is_out_of_memory
@@ -44,19 +44,21 @@ class Scene(NamedTuple):
         "A finding whose notes give the tensors and the original message."
         tensors = {name: describe(t) for name, t in (self.given | self.own).items()}
         place = {"callback": self.name} if isinstance(self.module, Callback) else {"module": self.name}
-        finding = Finding(code, "error", message, place | {"tensors": tensors} | evidence, fix)
         notes = [f"{name}: {about}" for name, about in tensors.items()]
-        return noted(finding, *notes[:6], error_text(self.error))
+        return fatal(code, message, *notes[:6], error_text(self.error), fix=fix, tensors=tensors, **place | evidence)
 
 # %% ../../../../nbs/core/checks/crashes/scene.ipynb #450f282f
 def _numbered(role: str, values: Any) -> dict[str, Tensor]:
     found = list(tensors_in(values))
     return {role if len(found) == 1 else f"{role} {n}": t for n, t in enumerate(found)}
 
+# %% ../../../../nbs/core/checks/crashes/scene.ipynb #379b5814
+def _tensors(named: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: value for name, value in named.items() if isinstance(value, Tensor)}
+
 
 def _own_tensors(owner: Any) -> dict[str, Tensor]:
-    named = owner.keywords if isinstance(owner, partial) else getattr(owner, "__dict__", {})
-    loose = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    loose = _tensors(owner.keywords if isinstance(owner, partial) else getattr(owner, "__dict__", {}))
     if not isinstance(owner, nn.Module):
         return loose
     return loose | dict(owner.named_parameters(recurse=False)) | dict(owner.named_buffers(recurse=False))
@@ -70,17 +72,16 @@ def loss_scene(learn: Learner, error: BaseException) -> Scene:
 
 def _layer_scene(learn: Learner, error: BaseException) -> Scene | None:
     names = {id(module): name for name, module in unwrap(learn.model).named_modules()}
-    for call in (frame.f_locals for frame in reversed(frames_of(error))):
-        if id(module := call.get("self")) in names and {"args", "kwargs"} <= set(call):
+    for call in scopes_with(error, "self", "args", "kwargs"):
+        if id(module := call["self"]) in names:
             given = _numbered("input", [call["args"], call["kwargs"]])
             return Scene(learn, error, names[id(module)], module, given, _own_tensors(module))
     return None
 
-
+# %% ../../../../nbs/core/checks/crashes/scene.ipynb #3909473f
 def _callback_scene(learn: Learner, error: BaseException, cb: Callback) -> Scene:
-    handlers = [frame.f_locals for frame in frames_of(error) if frame.f_locals.get("self") is cb]
-    given = {name: value for name, value in handlers[-1].items() if isinstance(value, Tensor)}
-    return Scene(learn, error, cb.name, cb, given, _own_tensors(cb))
+    handler = next(scope for scope in scopes_with(error, "self") if scope["self"] is cb)
+    return Scene(learn, error, cb.name, cb, _tensors(handler), _own_tensors(cb))
 
 # %% ../../../../nbs/core/checks/crashes/scene.ipynb #4384cce4
 def _without_wrapper(learn: Learner, error: BaseException) -> BaseException:

@@ -9,7 +9,7 @@ __all__ = ['is_dead_worker', 'worker_died']
 from collections.abc import Iterator
 
 from ...base.errors import frames_of, with_causes
-from ...base.findings import Finding, noted
+from ...base.findings import Finding, warning
 from ...base.origins import package_of
 from ...base.wording import Wording, says
 from ..moments import Crash
@@ -28,7 +28,7 @@ def _lost_connection(error: BaseException) -> bool:
     is_broken = isinstance(error, EOFError | ConnectionError | FileNotFoundError)
     return is_broken and in_loader and package_of(frames[-1]) == "multiprocessing"
 
-
+# %% ../../../../nbs/core/checks/crashes/workers.ipynb #ca0d45ea
 def is_dead_worker(error: BaseException) -> bool:
     "Whether `error` means that a worker process of a loader has ended."
     return bool(_report_of_death(error)) or _lost_connection(error)
@@ -47,5 +47,11 @@ def worker_died(at: Crash) -> Iterator[Finding]:
     if is_dead_worker(at.error):
         said = _report_of_death(at.error) or f"the connection to it broke ({type(at.error).__name__})"
         fix = "Build the DataLoaders with num_workers=0, so that the items are read in this process."
-        finding = Finding("worker-died", "warning", "A worker process of the loader has ended.", {"said": said}, fix)
-        yield noted(finding, said, *(cause for signal, cause in _SIGNALS.items() if signal in said))
+        yield warning(
+            "worker-died",
+            "A worker process of the loader has ended.",
+            said,
+            *(cause for signal, cause in _SIGNALS.items() if signal in said),
+            fix=fix,
+            said=said,
+        )

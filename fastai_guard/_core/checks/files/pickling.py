@@ -9,7 +9,6 @@ __all__ = ['ExportFailed', 'cannot_be_pickled']
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from traceback import walk_tb
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -19,8 +18,8 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import nn
 
-from ...base.errors import error_text
-from ...base.findings import Finding
+from ...base.errors import calls_of, error_text
+from ...base.findings import Finding, fatal
 from ...base.upstream import hook_tables
 from ..moments import Moment
 from ..registry import check
@@ -30,13 +29,13 @@ from ...state.objects import Kind, fields, kind_of
 def _error_from(part: object, owners: Sequence[object], at: "ExportFailed") -> Exception | None:
     passed_over = set(map(id, owners))
 
-    class Trial(at.pickle_module.Pickler):  # type: ignore[name-defined]
+    class PartPickler(at.pickle_module.Pickler):  # type: ignore[name-defined]
         def persistent_id(self, thing: object) -> str | None:
             return "passed over" if id(thing) in passed_over or torch.is_storage(thing) else None
 
     try:
         with open(os.devnull, "wb") as nowhere:
-            Trial(nowhere, protocol=at.pickle_protocol).dump(part)
+            PartPickler(nowhere, protocol=at.pickle_protocol).dump(part)
     except Exception as error:
         return error
     return None
@@ -98,15 +97,10 @@ def _fix(way: dict[str, Any]) -> str:
 @check("export-failed")
 def cannot_be_pickled(at: ExportFailed) -> Iterator[Finding]:
     "Something that the learner holds cannot be pickled."
-    in_save = any(frame.f_code is torch.save.__code__ for frame, _ in walk_tb(at.error.__traceback__))
+    in_save = calls_of(torch.save, at.error)
     if not in_save or isinstance(at.error, OSError | MemoryError) or len(way := _way_to_culprit(at)) == 1:
         return
     code, culprit = next(reversed(way.items()))
-    lines = [
-        f"The learner cannot be exported: {code} ({type(culprit).__name__}) cannot be pickled.",
-        error_text(at.error),
-        "nothing was written, and the learner is unchanged",
-    ]
-    yield Finding(
-        "export-failed", "error", "\n".join(lines), {"holder": code, "type": type(culprit).__name__}, _fix(way)
-    )
+    kind, unchanged = type(culprit).__name__, "nothing was written, and the learner is unchanged"
+    fact = f"The learner cannot be exported: {code} ({kind}) cannot be pickled."
+    yield fatal("export-failed", fact, error_text(at.error), unchanged, fix=_fix(way), holder=code, type=kind)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from ...base.findings import Finding, listed
+from ...base.findings import Finding, fatal, listed, warning
 from ...base.tensors import has_values
 from ..moments import Moment
 from ..registry import check
@@ -41,7 +41,7 @@ def misfits(saved: Mapping[str, Any], model: nn.Module) -> Misfits:
     missing, unexpected = [name for name in own if name not in saved], [name for name in saved if name not in own]
     return Misfits(shapes, missing, unexpected, len(both) - len(shapes))
 
-
+# %% ../../../../nbs/core/checks/files/saved_models.ipynb #73cd5da6
 @dataclass(frozen=True)
 class LoadFailed(Moment):
     "A module has refused the weights in `file`, and is as it was before."
@@ -72,7 +72,7 @@ def _fix_for_text(at: LoadFailed) -> str:
         return "Build the loaders with the words that the model was trained on: pass its vocabulary as text_vocab="
     return ""
 
-
+# %% ../../../../nbs/core/checks/files/saved_models.ipynb #907cf195
 def _fix(at: LoadFailed) -> str:
     found, rebuild = at.misfits, "Build the model as it was built when the file was saved."
     if not isinstance(at.file, Path):
@@ -86,7 +86,7 @@ def _fix(at: LoadFailed) -> str:
     advice = "loads the layers that fit; train the rest. To use the file as it is, build the model that saved it"
     return f"{read}; {at.module}.load_state_dict({kept}, strict=False)  # {advice}"
 
-# %% ../../../../nbs/core/checks/files/saved_models.ipynb #907cf195
+# %% ../../../../nbs/core/checks/files/saved_models.ipynb #dfe85544
 def _other_sizes(at: LoadFailed) -> Iterator[str]:
     own = preparation(at.learn)["vocabs"]
     for role, was in at.saved["vocabs"].items() if at.saved else ():
@@ -109,9 +109,9 @@ def weights_do_not_fit(at: LoadFailed) -> Iterator[Finding]:
             f"The weights in {_name(at.file)} do not fit this model. Nothing was loaded, and the learner is unchanged."
         )
         evidence = {"file": _name(at.file), "shapes": shapes, "missing": missing, "unexpected": unexpected}
-        yield Finding("load-mismatch", "error", "\n".join([fact, *notes]), evidence, _fix_for_text(at) or _fix(at))
+        yield fatal("load-mismatch", fact, *notes, fix=_fix_for_text(at) or _fix(at), **evidence)
 
-
+# %% ../../../../nbs/core/checks/files/saved_models.ipynb #f617637a
 def _name(file: object) -> str:
     return str(file) if isinstance(file, Path) else "the file"
 
@@ -147,7 +147,7 @@ def other_classes(at: WeightsLoaded) -> Iterator[Finding]:
             ]
             lines += [f"{when} ({v['size']}): {listed(v['first'], 8)}" for when, v in (("saved", was), ("now", now))]
             evidence = {"file": _name(at.file), "differs": role, "saved": was["first"], "now": now["first"]}
-            yield Finding("load-mismatch", "warning", "\n".join(lines), evidence, _vocab_fix(role, was))
+            yield warning("load-mismatch", *lines, fix=_vocab_fix(role, was), **evidence)
             return
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #41e0432c
@@ -167,7 +167,7 @@ def _in_words(scale: Scale) -> str:
     means, stds = (listed(f"{value:.3g}" for value in values) for values in scale)
     return "not normalised" if scale == UNSCALED else f"mean {means} and standard deviation {stds}"
 
-
+# %% ../../../../nbs/core/checks/files/saved_models.ipynb #d809ebd1
 def _scale_fix(name: str, was: Scale, now: Scale) -> str:
     if name != IMAGES:
         return "Build the loaders as they were when the model was trained: use the same procs, rows and split"
@@ -178,7 +178,7 @@ def _scale_fix(name: str, was: Scale, now: Scale) -> str:
         return f"learn.dls.add_tfms([{normalize}], 'after_batch')"
     return f"Build the loaders with batch_tfms={normalize}"
 
-# %% ../../../../nbs/core/checks/files/saved_models.ipynb #d809ebd1
+# %% ../../../../nbs/core/checks/files/saved_models.ipynb #9a03441c
 @check("load-mismatch")
 def other_normalisation(at: WeightsLoaded) -> Iterator[Finding]:
     "The inputs are on another scale than those that the weights were trained on."
@@ -188,5 +188,5 @@ def other_normalisation(at: WeightsLoaded) -> Iterator[Finding]:
             fact = f"{_name(at.file)} was saved with another normalisation of {name}, so its predictions will be off."
             message = f"{fact}\nsaved: {_in_words(was)}\nnow: {_in_words(now)}"
             evidence = {"file": _name(at.file), "differs": name, "saved": was, "now": now}
-            yield Finding("load-mismatch", "warning", message, evidence, _scale_fix(name, was, now))
+            yield warning("load-mismatch", message, fix=_scale_fix(name, was, now), **evidence)
             return

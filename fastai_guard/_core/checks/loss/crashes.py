@@ -16,14 +16,14 @@ from fastai.callback.rnn import RNNCallback
 from fastai.learner import AvgSmoothLoss, Learner
 from torch import Tensor
 
-from ...base.errors import error_text, failed_callback, frames_of
-from ...base.findings import Finding, counted, noted
+from ...base.errors import calls_of, error_text, failed_callback
+from ...base.findings import Finding, counted, fatal
 from ...base.tensors import is_finite, tensors_in
-from ...base.wording import Wording, is_refused_call, says
-from ..crashes.complaints import complaint
+from ...base.wording import Wording, complaint, is_refused_call, says
 from ..crashes.scene import is_in_loss, loss_scene
-from .advice import Pair, is_whole, pair_of
+from .advice import pair_of
 from .kinds import loss_kind
+from .targets import binary_fix
 from ..moments import Crash, FirstStep
 from ..registry import check
 from ...fit.supervisor import running
@@ -84,8 +84,14 @@ def not_three_outputs(at: Crash) -> Iterator[Finding]:
     fix = "Return those three from the model's forward."
     if isinstance(pred, Tensor):
         fix = "learn.remove_cbs([RNNCallback, RNNRegularizer])  # a model with one output needs neither"
-    finding = Finding("output-mismatch", "error", fact, {"output": type(pred).__name__}, fix)
-    yield noted(finding, f"the model returns a {type(pred).__name__}", error_text(at.error))
+    yield fatal(
+        "output-mismatch",
+        fact,
+        f"the model returns a {type(pred).__name__}",
+        error_text(at.error),
+        fix=fix,
+        output=type(pred).__name__,
+    )
 
 # %% ../../../../nbs/core/checks/loss/crashes.ipynb #a79f0e7d
 @check("target-mismatch")
@@ -109,15 +115,6 @@ def _span(values: Tensor) -> str:
     return f"from {values.min().item():.4g} to {values.max().item():.4g}"
 
 
-def _targets_fix(pair: Pair) -> str:
-    values = pair.y.unique().tolist()
-    if len(values) <= 2 or (values[-1] == 255 and values[0] >= 0):
-        return pair.convert("(y > 127).float()" if values[-1] == 255 else f"(y == {values[-1]:g}).float()")
-    if is_whole(pair.y) and values[0] >= 0:
-        return "If they are class numbers, give the model one output for each class, and use CrossEntropyLossFlat()."
-    return "If they are quantities, use MSELossFlat() and no sigmoid. Otherwise scale them to the range 0 to 1."
-
-# %% ../../../../nbs/core/checks/loss/crashes.ipynb #bf0e33cc
 @check("output-mismatch", "target-mismatch")
 def not_probabilities(at: Crash) -> Iterator[Finding]:
     "Outputs or targets outside 0 to 1, under `BCELoss`."
@@ -131,7 +128,7 @@ def not_probabilities(at: Crash) -> Iterator[Finding]:
         yield pair.scene.finding("output-mismatch", fact, fix)
     elif side[1] == "target" and is_finite(pair.y):
         fact = f"Binary cross-entropy needs targets from 0 to 1, and these run {_span(pair.y)}."
-        yield pair.scene.finding("target-mismatch", fact, _targets_fix(pair))
+        yield pair.scene.finding("target-mismatch", fact, binary_fix(at.learn, pair.y))
 
 # %% ../../../../nbs/core/checks/loss/crashes.ipynb #9c901569
 def _not_float32(learn: Learner, error: BaseException) -> Finding:
@@ -149,8 +146,7 @@ def _not_float32(learn: Learner, error: BaseException) -> Finding:
 @check("dtype-mismatch")
 def loss_not_float32(at: Crash) -> Iterator[Finding]:
     "A loss that the `Recorder` cannot average."
-    in_mean = any(frame.f_code is AvgSmoothLoss.accumulate.__code__ for frame in frames_of(at.error))
-    if in_mean and at.learn.loss.dtype != torch.float32:
+    if calls_of(AvgSmoothLoss.accumulate, at.error) and at.learn.loss.dtype != torch.float32:
         yield _not_float32(at.learn, at.error)
 
 # %% ../../../../nbs/core/checks/loss/crashes.ipynb #d2192dc3

@@ -9,4 +9,6 @@ __all__ = ['KernelShield', 'Screened', 'ScreenedCall']
 from ...fit import shield
 
 # %% ../../../../nbs/core/checks/loss/kernels.ipynb #6212d543
-KernelShield, Screened, ScreenedCall = shield.KernelShield, shield.Screened, shield.ScreenedCall
+KernelShield = shield.KernelShield
+Screened = shield.Screened
+ScreenedCall = shield.ScreenedCall

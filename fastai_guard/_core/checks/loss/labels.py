@@ -17,7 +17,7 @@ from fastai.losses import FocalLoss, LabelSmoothingCrossEntropy
 from fastcore.basics import first
 from torch import Tensor
 
-from ...base.findings import Finding, counted, listed, noted
+from ...base.findings import Finding, counted, fatal, listed
 from ...base.tensors import stored
 from ..data.unseen_labels import unseen_table_label
 from fastai_guard._core.checks.loss.kinds import (
@@ -28,6 +28,7 @@ from fastai_guard._core.checks.loss.kinds import (
     with_outputs,
 )
 from .targets import class_names, read_as_classes
+from ...fit.shield import out_of_bounds
 from ...items.positions import locate
 from ...items.tables import table_of
 from ...state import network
@@ -43,7 +44,7 @@ def ignore_index(learn: Learner) -> int | None:
     index = getattr(loss, "ignore_index", None)
     return index if type(index) is int else None
 
-
+# %% ../../../../nbs/core/checks/loss/labels.ipynb #2bbafda3
 def n_classes(pred: Any, y: Any) -> int | None:
     "How many scores `pred` has for each label in `y`, whichever axis they lie on."
     if not (isinstance(pred, Tensor) and isinstance(y, Tensor)) or y.is_floating_point() or y.dtype == torch.bool:
@@ -60,12 +61,7 @@ class Labels(NamedTuple):
     bad: Tensor
     classes: int
 
-
-def _without_class(y: Tensor, classes: int, ignored: int) -> Tensor:
-    y = y.long()
-    return ((y < 0) | (y >= classes)) & (y != ignored)
-
-
+# %% ../../../../nbs/core/checks/loss/labels.ipynb #1ee3f445
 def _nearest(y: Tensor, classes: int, ignored: int) -> Tensor:
     return y.where(y.long() == ignored, y.clamp(0, min(classes - 1, torch.iinfo(y.dtype).max)))
 
@@ -78,7 +74,7 @@ def mask_labels(learn: Learner, ignored: int) -> Labels | None:
         low, high = stored(y).aminmax()
         if 0 <= low.item() and high.item() < classes or is_users_loss(learn):
             return None
-    labels = Labels(y, _without_class(y.as_subclass(Tensor), classes, ignored), classes)
+    labels = Labels(y, out_of_bounds(y, classes, ignored), classes)
     learn.yb = (_nearest(y, classes, ignored),)
     for cb in learn.cbs:
         if isinstance(cb, MixHandler) and learn.training and vars(cb).get("stack_y"):  # it has a shuffled copy
@@ -135,13 +131,19 @@ def out_of_range(learn: Learner, labels: Labels) -> Finding:
     y, classes = labels.values.as_subclass(Tensor).cpu().long(), labels.classes
     if classes == 1 and data_kind(learn) == "numbers":
         fact, fix = read_as_quantity(learn, y)
-        return Finding("target-mismatch", "error", fact, {"classes": 1}, fix)
+        return fatal("target-mismatch", fact, fix=fix, classes=1)
     if not learn.training and (quantities := first(read_as_classes(learn, has_new_number=True))):
-        return noted(quantities, "a validation item has a number that is not among them", severity="error")
+        return quantities
     if unseen := unseen_table_label(learn):  # it has shifted the numbers, so the batch's own rows are not at fault
         return unseen
     bad, (where, evidence) = y[labels.bad.cpu()].unique().tolist(), locate(learn, labels.bad)
     scores = f"the model scores {counted(classes, 'class', 'classes')}, numbered 0 to {classes - 1}"
     message, evidence = f"Label {listed(bad)} has no class: {scores}.", evidence | {"values": bad, "classes": classes}
-    finding = Finding("target-out-of-range", "error", message, evidence, labels_fix(learn, y, bad, classes))
-    return noted(finding, f"in {where}", f"the batch has the labels {listed(y.unique().tolist(), 12)}")
+    return fatal(
+        "target-out-of-range",
+        message,
+        f"in {where}",
+        f"the batch has the labels {listed(y.unique().tolist(), 12)}",
+        fix=labels_fix(learn, y, bad, classes),
+        **evidence,
+    )

@@ -29,7 +29,7 @@ def step_name(node: Node | None) -> str:
 def _inputs(node: Node) -> list[Node]:
     return [parent for parent, _ in node.next_functions if parent is not None]
 
-
+# %% ../../../../nbs/core/checks/loss/last_step.ipynb #a8782902
 def _behind(node: Node | None, steps: Container[str]) -> Node | None:
     while node is not None and step_name(node) in steps and len(parents := _inputs(node)) == 1:
         node = parents[0]
@@ -57,7 +57,7 @@ def _landmarks(tensor: Tensor) -> list[float]:
     values = plain(tensor).float()
     return torch.stack([values.min(), values.mean(), values.max()]).tolist()
 
-
+# %% ../../../../nbs/core/checks/loss/last_step.ipynb #9d098ebb
 def _stretched(squashed: Tensor, pred: Tensor) -> Bounds | None:
     (least, mean, most), (pred_least, pred_mean, pred_most) = _landmarks(squashed), _landmarks(pred)
     if squashed.numel() != pred.numel() or not most - least > _LEAST_SPREAD * torch.finfo(squashed.dtype).eps:

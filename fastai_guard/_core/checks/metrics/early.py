@@ -23,11 +23,10 @@ from ...base.origins import is_fastais
 from ...base.tensors import plain
 from ...base.upstream import set_batch
 from ..loss.calls import CallLog, TorchCall
+from ..loss.kinds import is_binary, label_axis
 from fastai_guard._core.checks.metrics.mismatch import (
-    class_axis,
     crashed_metric,
     has_finite_input,
-    is_binary,
     is_out_of_resources,
 )
 from ...fit.replay import harmless, predict, send, shaping_cbs
@@ -50,7 +49,7 @@ def easy_batch(pred: Any, y: Any) -> tuple[Any, Any] | None:
     "Good predictions and varied targets that are shaped like `pred` and `y`, or `None` if none can be made."
     if not (isinstance(pred, Tensor) and isinstance(y, Tensor)):
         return None
-    if (axis := class_axis(pred, y)) is not None:
+    if (axis := label_axis(pred, y)) is not None:
         classes, repeats = pred.shape[axis], math.ceil(pred.shape[axis] / y.numel())
         if pred.numel() * repeats > max(MOST_EASY_VALUES, pred.numel()):
             return None

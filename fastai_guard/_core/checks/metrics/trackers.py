@@ -20,7 +20,7 @@ from fastai.callback.training import ShortEpochCallback
 from fastai.learner import AvgMetric, Learner, Recorder
 from fastai.metrics import AccumMetric
 
-from ...base.findings import Finding, listed, noted
+from ...base.findings import Finding, listed, noted, warning
 from ...base.origins import is_fastais
 from .mismatch import own_metrics, owners_in
 from ..moments import Crash, Moment
@@ -34,12 +34,12 @@ def trackers_of(learn: Learner) -> list[TrackerCallback]:
     return [cb for cb in found if not (isinstance(cb, SaveModelCallback) and cb.every_epoch)]
 
 
-def _finding(tracker: TrackerCallback, fault: str, fix: str) -> Finding:
+def _finding(tracker: TrackerCallback, fault: str, fix: str, note: str = "") -> Finding:
     name = type(tracker).__name__
-    evidence = {"callback": name, "monitor": tracker.monitor}
-    return Finding("monitor-mismatch", "warning", f"{name} watches {tracker.monitor!r}, {fault}.", evidence, fix)
+    fact = f"{name} watches {tracker.monitor!r}, {fault}."
+    return warning("monitor-mismatch", fact, note, fix=fix, callback=name, monitor=tracker.monitor)
 
-
+# %% ../../../../nbs/core/checks/metrics/trackers.ipynb #1feb56f6
 def _rebuilt(tracker: TrackerCallback, monitor: str, comp: str = "") -> str:
     comp = comp or ("np.less" if is_lower_better(monitor) and not re.search("loss|error", monitor) else "")
     arguments = f"monitor={monitor!r}, comp={comp}" if comp else f"monitor={monitor!r}"
@@ -73,7 +73,7 @@ def _is_on_purpose(learn: Learner, tracker: TrackerCallback) -> bool:
     default = np.less if re.search("loss|error", tracker.monitor) else np.greater
     return tracker.comp is not default and any(tracker.monitor.endswith(m.name) for m in own_metrics(learn))
 
-
+# %% ../../../../nbs/core/checks/metrics/trackers.ipynb #227d9abb
 @check("monitor-mismatch")
 def keeps_the_worst(at: Tracking) -> Iterator[Finding]:
     "A tracker that takes a higher error, or a lower score, for better."
@@ -128,7 +128,7 @@ def _never_a_number(learn: Learner, tracker: TrackerCallback) -> Iterator[Findin
         fix = f"Correct what makes {tracker.monitor} NaN, or watch another value."
         yield _finding(tracker, "which was NaN in every epoch, so no epoch ever counted as the best", fix)
 
-
+# %% ../../../../nbs/core/checks/metrics/trackers.ipynb #d3ced2ad
 class Tracked(Moment):
     "The last epoch is over, and the trackers have not yet had `after_fit`."
 
@@ -161,9 +161,9 @@ def _misread(learn: Learner, tracker: TrackerCallback) -> Iterator[Finding]:
         return
     short = [type(cb).__name__ for cb in learn.cbs if isinstance(cb, ShortEpochCallback)]
     fix = f"Use the tracker without {short[0] if short else 'the callback that cuts the epoch short'}."
-    yield noted(_finding(tracker, fault, fix), "an epoch that is cut short leaves values out, and the others move up")
+    yield _finding(tracker, fault, fix, "an epoch that is cut short leaves values out, and the others move up")
 
-
+# %% ../../../../nbs/core/checks/metrics/trackers.ipynb #eeb1f1c9
 class ShortRow(Moment):
     "An epoch has recorded fewer values than the Recorder has columns."
 

@@ -13,7 +13,7 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
-from ...base.findings import Finding, counted, listed, noted
+from ...base.findings import Finding, counted, listed, noted, warning
 from ...base.origins import is_users
 from ...base.tensors import can_overflow, is_finite, map_tensors, stored, tensors_in
 from ...base.upstream import NormLayer
@@ -58,7 +58,7 @@ def _bad_module(learn: Learner, call: ModuleCall, xb: Sequence[Any]) -> Finding:
     if damaged := [key for key, t in own if badness(t) == 2 or (isinstance(module, NormLayer) and badness(t))]:
         return bad_weights(damaged, name)
     fact = f"{network.label(name, module, True)} turned finite values into {'NaN' if call.after == 2 else 'inf'}."
-    finding = Finding("nonfinite-activation", "warning", fact, {"module": name})
+    finding = warning("nonfinite-activation", fact, module=name)
     return float16_overflow(learn, finding, xb) or with_range_fix(learn, finding, xb, is_users(module))
 
 # %% ../../../../nbs/core/checks/nonfinite/culprits.ipynb #f10fd227
@@ -73,7 +73,7 @@ def _bad_forward(learn: Learner, raw: Batch, last_good: Batch | None) -> Finding
     if run.calls and run.calls[-1].after:
         return _bad_module(learn, _origin(run.calls), xb)
     message = f"The model's output is not finite.\n{run.failure or 'it was finite when the batch was run again'}"
-    return from_input or Finding("nonfinite-activation", "warning", message, {"module": ""})
+    return from_input or warning("nonfinite-activation", message, module="")
 
 # %% ../../../../nbs/core/checks/nonfinite/culprits.ipynb #75b0c60d
 def with_rows(learn: Learner, finding: Finding) -> Finding:
@@ -92,26 +92,30 @@ def _bad_loss(learn: Learner) -> Finding:
     if is_unlabelled(learn):
         where, evidence = locate(learn, torch.ones_like(next(tensors_in(learn.yb)), dtype=torch.bool))
         message = f"The loss is {loss}: every label is its ignore_index in {where}."
-        return Finding("nonfinite-loss", "warning", message, evidence, "Drop the items that have no label.")
+        return warning("nonfinite-loss", message, fix="Drop the items that have no label.", **evidence)
     message = f"The loss is {loss}, though the model's output and the targets are finite."
-    finding = Finding("nonfinite-loss", "warning", message, {"module": "loss_func"})
+    finding = warning("nonfinite-loss", message, module="loss_func")
     return with_range_fix(learn, finding, [learn.xb, learn.yb], is_users_loss(learn))
 
 # %% ../../../../nbs/core/checks/nonfinite/culprits.ipynb #391bee28
 def _bad_buffers(learn: Learner, names: Sequence[str], xb: Sequence[Any]) -> Finding:
     message = f"The loss is finite, but the batch overflowed {listed(names, 3)}."
-    finding = Finding(
-        "nonfinite-state", "warning", message, {"tensors": list(names), "module": names[0].rpartition(".")[0]}
-    )
+    finding = warning("nonfinite-state", message, tensors=list(names), module=names[0].rpartition(".")[0])
     return with_range_fix(learn, finding, xb, is_users_code=False)
 
 
 def _bad_gradients(learn: Learner, names: Sequence[str], xb: Sequence[Any]) -> Finding:
-    evidence = {"parameter": names[-1], "parameters": list(names), "module": names[-1].rpartition(".")[0]}
     message = f"The loss is finite, but the gradient of {names[-1]} is not."
     if len(names) > 1:
         message += f"\nit has spread back to {counted(len(names) - 1, 'more parameter')}"
-    finding = Finding("nonfinite-gradient", "warning", message, evidence, steep_step_fix(learn.loss_grad))
+    finding = warning(
+        "nonfinite-gradient",
+        message,
+        fix=steep_step_fix(learn.loss_grad),
+        parameter=names[-1],
+        parameters=list(names),
+        module=names[-1].rpartition(".")[0],
+    )
     return with_huge_input(learn, finding, xb) or finding
 
 # %% ../../../../nbs/core/checks/nonfinite/culprits.ipynb #98e58807

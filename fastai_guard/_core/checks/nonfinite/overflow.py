@@ -22,6 +22,7 @@ from ...base.upstream import unwrap
 from ..loss.last_step import step_name
 from ...fit.replay import Batch, Replay, graph_of, harmless, replay
 from ...fit.supervisor import running
+from ...items.content import rows_of
 from ...items.positions import locate
 from ...state import network
 
@@ -79,7 +80,7 @@ def _with_large_input(learn: Learner, finding: Finding, xb: Sequence[Any]) -> Fi
     if (size := next((size for size in sizes if size.max() > LARGE_INPUT), None)) is None:
         return finding
     note, (where, evidence) = f"the input is as large as {size.max():.3g}", locate(learn, size > LARGE_INPUT)
-    if 2 * len(evidence["rows"]) < len(size):
+    if 2 * len(rows_of(size > LARGE_INPUT)) < len(size):
         return noted(finding, f"{note} in {where}", evidence=finding.evidence | evidence, fix=_CORRECT.format("input"))
     return noted(finding, note, fix="Scale the inputs to about 1, with Normalize for example.")
 

@@ -8,7 +8,7 @@ __all__ = ['no_parameter_has_gradient', 'optimizer_disconnected', 'holds_no_para
 
 # %% ../../../../nbs/core/checks/optimizer/disconnected.ipynb #c48d8082
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from fastai.learner import Learner
 from fastai.optimizer import OptimWrapper
 from fastcore.foundation import L
 
-from ...base.errors import frames_of
-from ...base.findings import Fault, Finding, listed
+from ...base.errors import calls_of
+from ...base.findings import Fault, Finding, fatal, listed
 from ...base.origins import unpartial
 from ...base.upstream import unwrap
 from ...base.wording import Wording, says
@@ -42,11 +42,11 @@ def _built_again(opt: torch.optim.Optimizer) -> str:
     changed = {k: v for k, v in opt.defaults.items() if k != "lr" and k in taken and v != taken[k].default}
     return f"partial(OptimWrapper, opt=type(learn.opt_func.opt){''.join(f', {k}={v!r}' for k, v in changed.items())})"
 
-
+# %% ../../../../nbs/core/checks/optimizer/disconnected.ipynb #144d8c53
 def _disconnected(why: str, cause: str, fix: str = "") -> Finding:
     fix = fix or "learn.splitter = lambda m: list(m.parameters()); learn.create_opt()"
     message = f"Nothing in the optimizer gets a gradient, so nothing would learn.\n{why}"
-    return Finding("optimizer-disconnected", "error", message, {"cause": cause}, fix)
+    return fatal("optimizer-disconnected", message, fix=fix, cause=cause)
 
 # %% ../../../../nbs/core/checks/optimizer/disconnected.ipynb #a30db05a
 def no_parameter_has_gradient(learn: Learner) -> Finding:
@@ -101,10 +101,5 @@ def no_optimizer(at: Crash) -> Iterator[Fault]:
         return
     if frozen := list(all_frozen(WithoutBatch(learn))):
         yield from frozen
-    elif not _raised_in(learn.splitter, at.error) and not any(split(learn)):
+    elif not calls_of(unpartial(learn.splitter), at.error) and not any(split(learn)):
         yield _not_parameters(learn.splitter(learn.model))
-
-
-def _raised_in(function: Callable[..., object], error: Exception) -> bool:
-    code = getattr(unpartial(function), "__code__", None)
-    return any(frame.f_code is code for frame in frames_of(error))

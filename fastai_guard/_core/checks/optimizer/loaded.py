@@ -6,8 +6,9 @@
 __all__ = ['optimizer_state', 'note_weights', 'stale_slow_weights']
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #0455bc56
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
-from ...base.findings import Fault, Finding, Repair, counted, listed
-from ...base.tensors import has_values, stored
+from ...base.digests import values_digest
+from ...base.findings import Fault, Finding, Repair, counted, listed, warning
 from ..moments import Loaded, Setup
 from ..registry import check
 from ...state import network, optimizers
@@ -65,10 +66,10 @@ def _is_foreign(opt: AnyOptimizer) -> bool:
     built_with = notes(opt).get("hypers", {"sqr_mom": None})
     return lacks_numbers or ("sqr_mom" not in built_with and any("sqr_mom" in table for table in hyper_tables(opt)))
 
-
+# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #2c83c539
 def _mismatch(message: str, evidence: dict[str, Any]) -> Finding:
     fix = "learn.create_opt()  # a fresh optimizer; to load weights alone, pass with_opt=False"
-    return Finding("optimizer-state-mismatch", "warning", message, evidence, fix)
+    return warning("optimizer-state-mismatch", message, fix=fix, **evidence)
 
 
 def _start_afresh(opt: AnyOptimizer, why: str) -> Repair:
@@ -89,7 +90,7 @@ def _start_afresh(opt: AnyOptimizer, why: str) -> Repair:
         _mismatch(why, {"kept": [], "reset": "all"}), apply, "kept the weights, and reset all of the optimizer's state"
     )
 
-# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #2c83c539
+# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #b5f62773
 class _Flaws(NamedTuple):
     "What is wrong with the state of an optimizer of the right kind."
 
@@ -106,7 +107,7 @@ def _flaws_of(opt: AnyOptimizer) -> _Flaws:
     converted = {e.param: new for e in kept if (new := _conversions(e, strict))}
     return _Flaws([e.param for e in kept], misfits, converted, _missing_hypers(opt))
 
-
+# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #d1ba32c0
 def _correct(learn: Learner, flaws: _Flaws) -> None:
     opt = learn.opt
     for table in hyper_tables(opt):
@@ -152,20 +153,18 @@ def optimizer_state(at: Setup | Loaded) -> Iterator[Fault]:
         yield _repair_of(learn, flaws)
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #63c482a4
-def _fingerprint(tensors: list[Tensor]) -> list[int]:
-    whole = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    usable = [stored(t) for t in tensors if has_values(t) and not t.is_complex()]
-    return [int(t.view(whole[t.element_size()]).sum()) for t in usable]
+def _digests(tensors: Iterable[Tensor]) -> list[object]:
+    return list(map(values_digest, tensors))
 
 
-def _slow_fingerprint(opt: AnyOptimizer) -> list[int]:
-    return [opt.count, *_fingerprint([t for group in slow_weights(opt) for t in group])]
+def _slow_digests(opt: AnyOptimizer) -> list[object]:
+    return [opt.count, *_digests(chain(*slow_weights(opt)))]
 
-
+# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #48aac91b
 def note_weights(opt: AnyOptimizer) -> None:
     "Remember which weights the slow weights belong to, unless that is already known."
-    if slow_weights(opt) and notes(opt).get("slow") != (slow := _slow_fingerprint(opt)):
-        notes(opt).update({"slow": slow, "fast": _fingerprint(held(opt))})
+    if slow_weights(opt) and notes(opt).get("slow") != (slow := _slow_digests(opt)):
+        notes(opt).update({"slow": slow, "fast": _digests(held(opt))})
 
 
 @check("optimizer-state-mismatch", after=optimizer_state)
@@ -178,14 +177,13 @@ def stale_slow_weights(at: Setup) -> Iterator[Fault]:
     slow, fast = ([[(t.shape, t.dtype) for t in group] for group in side] for side in (slow_weights(opt), groups(opt)))
     if slow != fast:
         message = "Lookahead's slow weights do not have the shapes and types of the parameters."
-    elif notes(opt).get("slow") == _slow_fingerprint(opt) and notes(opt)["fast"] != _fingerprint(held(opt)):
+    elif notes(opt).get("slow") == _slow_digests(opt) and notes(opt)["fast"] != _digests(held(opt)):
         message = (
             "Lookahead's slow weights are older than the weights that were loaded or edited, and would pull them back."
         )
     else:
         return
-    evidence = {"reset": ["slow_weights"]}
-    finding = Finding("optimizer-state-mismatch", "warning", message, evidence, "learn.opt.slow_weights = None")
+    finding = warning("optimizer-state-mismatch", message, fix="learn.opt.slow_weights = None", reset=["slow_weights"])
     yield Repair(
         finding, lambda: setattr(opt, "slow_weights", None), "reset the slow weights, and kept all other state"
     )

@@ -16,12 +16,13 @@ from fastai.optimizer import Optimizer, OptimWrapper
 from fastcore.foundation import L
 from torch import Tensor
 
-from ...base.findings import Fault, Finding, Repair, counted, listed
+from ...base.findings import Fault, Repair, counted, listed, warning
 from ...base.tensors import tensors_in
 from ...base.upstream import unwrap
 from ..moments import FirstStep, FitStart, Setup, WithoutGradients
 from ..registry import check
 from ...fit.replay import graph_of
+from ...fit.wrapping import intercepted
 from ...state import network, optimizers
 from ...state.generators import no_draws
 from ...state.graph import datasets, walk
@@ -31,17 +32,14 @@ from ...state.optimizers import groups, held, notes
 @contextmanager
 def splitter_watched(learn: Learner) -> Iterator[list[Tensor]]:
     "A block that collects what the splitter offers. A second call could have effects."
-    splitter, offered = learn.splitter, list[Tensor]()
+    offered: list[Tensor] = []
 
-    def watched(model: torch.nn.Module) -> Any:
+    def watched(splitter: Any, model: torch.nn.Module) -> Any:
         offered.extend(tensors_in(given := splitter(model)))
         return given
 
-    learn.splitter = watched
-    try:
+    with intercepted(learn, "splitter", watched):
         yield offered
-    finally:
-        learn.splitter = splitter
 
 
 def note_built(learn: Learner, earlier: Any, offered: list[Tensor]) -> None:
@@ -71,7 +69,7 @@ def _left_out(learn: Learner) -> list[Tensor]:
     inside = {*held(learn.opt), *known.get("built", ()), *known.get("declined", ())}
     return [p for p in learn.model.parameters() if p.requires_grad and p not in inside]
 
-
+# %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #0408f08e
 def _built_for_this_model(learn: Learner) -> bool:
     known = notes(learn.opt)
     return "built" in known and (
@@ -109,7 +107,7 @@ def optimizer_stale(at: Setup | FitStart) -> Iterator[Fault]:
         names = list(map(network.namer(learn), added))
         count = counted(len(names), "parameter was", "parameters were")
         message = f"{count} added or unfrozen after the optimizer was built, so would not train: {listed(names, 3)}."
-        finding = Finding("optimizer-stale", "warning", message, {"parameters": names}, "learn.create_opt()")
+        finding = warning("optimizer-stale", message, fix="learn.create_opt()", parameters=names)
         yield Repair(finding, lambda: _regroup(learn, fresh, added), "added them; the others keep their state")
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #403c2a9a
@@ -145,4 +143,4 @@ def optimizer_incomplete(at: FirstStep | WithoutGradients) -> Iterator[Fault]:
             first = "[p for p in m.parameters() if p not in set(rest.concat())]"
             fix = f"learn.splitter = lambda m, rest=learn.opt.param_lists[1:]: [{first}, *rest]"
         fix += "; learn.create_opt()  # or freeze them, if that is meant"
-        yield Finding("optimizer-incomplete", "warning", message, {"parameters": names}, fix)
+        yield warning("optimizer-incomplete", message, fix=fix, parameters=names)

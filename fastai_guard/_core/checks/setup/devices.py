@@ -42,7 +42,7 @@ def _stray_buffers(learn: Learner, home: torch.device | None) -> Iterator[Move]:
             if target and buffer is not None and has_values(buffer) and buffer.device != target:
                 yield Move(f"{prefix}.{name}".lstrip("."), table, name, target)
 
-
+# %% ../../../../nbs/core/checks/setup/devices.ipynb #7c0dc730
 @check("device-mismatch")
 def model_parts(at: FitStart | Loaded) -> Iterator[Fault]:
     "Buffers, and parameters of the loss, that are not with the model's parameters."

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...base.findings import Fault, Finding, Repair, counted, listed
+from ...base.findings import Fault, Finding, Repair, counted, fatal, listed, warning
 from ...base.tensors import n_values
 from ...base.upstream import unwrap
 from ..moments import DetachedLoss, FirstLoss, Frozen, WithoutBatch
@@ -44,7 +44,7 @@ def all_frozen(at: FirstLoss | DetachedLoss | WithoutBatch) -> Iterator[Finding]
         fix = "learn.unfreeze()"
         if len(sizes) > 1:
             fix += "  # or learn.freeze(), to train the last group only"
-    yield Finding("all-frozen", "error", message, {"tensors": len(params), "values": values}, fix)
+    yield fatal("all-frozen", message, fix=fix, tensors=len(params), values=values)
 
 
 _REGISTER = "Keep layers in an nn.ModuleList, not a plain list, and weights in an nn.Parameter."
@@ -72,7 +72,7 @@ def nothing_frozen(at: Frozen) -> Iterator[Fault]:
             message += f"\nthe fix takes module {head[:-1]!r} for the head"
             group = f"[p for n, p in m.named_parameters() if n.startswith({head!r}) == last]"
             fix = f"learn.splitter = lambda m: [{group} for last in (False, True)]; learn.create_opt(); learn.freeze()"
-        yield Finding("nothing-frozen", "warning", message, {"groups": 1}, fix)
+        yield warning("nothing-frozen", message, fix=fix, groups=1)
 
 # %% ../../../../nbs/core/checks/setup/freezing.ipynb #f08d87bb
 def frozen_with_grad(opt: AnyOptimizer) -> list[Tensor]:
@@ -107,7 +107,7 @@ def frozen_has_grad(at: FirstLoss) -> Iterator[Fault]:
         f"moving them: {listed(names, 3)}."
     )
     fix = "learn.zero_grad()  # after freezing"
-    finding = Finding("frozen-has-grad", "warning", message, {"parameters": names}, fix)
+    finding = warning("frozen-has-grad", message, fix=fix, parameters=names)
 
     def apply() -> None:
         for p in frozen:

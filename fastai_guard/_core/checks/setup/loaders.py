@@ -12,7 +12,7 @@ from typing import Any
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 
-from ...base.findings import Fault, Finding, counted, noted
+from ...base.findings import Fault, counted, fatal
 from ..moments import EpochStart, Inspection, NoBatches, WithoutBatch
 from ..registry import check
 from ...items.positions import batch_size, length
@@ -42,7 +42,7 @@ def empty_loader(at: EpochStart | WithoutBatch | Inspection) -> Iterator[Fault]:
     if isinstance(loader, DataLoader) and hasattr(loader, "seq_len") and length(loader.dataset):  # one long text
         message, note = f"The training loader has no batch: its texts have too few tokens for bs={bs}.", ""
         fix = "Build the loaders with a smaller bs, or with more text."
-    yield noted(Finding("empty-loader", "error", message, {"rows": rows, "bs": bs, "drop_last": drops}, fix), note)
+    yield fatal("empty-loader", message, note, fix=fix, rows=rows, bs=bs, drop_last=drops)
 
 # %% ../../../../nbs/core/checks/setup/loaders.ipynb #799c25a7
 @check("empty-loader")
@@ -52,4 +52,4 @@ def used_up(at: NoBatches) -> Iterator[Fault]:
     message = f"The training loader promised {counted(len(loader), 'batch', 'batches')} and gave none."
     fix = "An iterator can be read only once: use a list, or a dataset whose __iter__ starts afresh each time."
     if len(loader):
-        yield Finding("empty-loader", "error", message, {"batches": len(loader)}, fix)
+        yield fatal("empty-loader", message, fix=fix, batches=len(loader))

@@ -19,7 +19,7 @@ from ...base.findings import Finding, listed
 from ...base.tensors import tensors_in
 from ...base.wording import Wording, says
 from ..crashes.scene import is_in_loss
-from ..loss.kinds import loss_kind
+from ..loss.kinds import loss_kind, loss_label
 from ..moments import Crash
 from ..registry import check
 from .arguments import bad_argument
@@ -35,7 +35,7 @@ def _has_score_for_each_class(learn: Learner) -> bool:
 
 
 def _y_int_fix(learn: Learner) -> str:
-    loss, kind = network.users_loss(learn), loss_kind(network.users_loss(learn))
+    kind = loss_kind(loss := network.users_loss(learn))
     if kind in ("binary", "numbers") and not _has_score_for_each_class(learn):
         return "Convert the targets in the dataset: y.float()"
     if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
@@ -55,8 +55,8 @@ def _cannot_mix(learn: Learner, cb: MixHandler) -> tuple[str, str] | None:
     if isinstance(cb, MixUp) and any(t.dtype in (torch.int32, torch.int64) for t in tensors_in(learn.xb)):
         return f"{name} cannot blend inputs that are integers, such as tokens or categories.", leave_out
     if not cb.stack_y and any(not y.is_floating_point() for y in tensors_in(learn.yb)):
-        loss = network.label("loss_func", network.inner_loss(learn))
-        return f"{name} cannot blend targets that are integers, and {loss} does not have y_int=True.", _y_int_fix(learn)
+        fact = f"{name} cannot blend targets that are integers, and {loss_label(learn)} does not have y_int=True."
+        return fact, _y_int_fix(learn)
     return None
 
 # %% ../../../../nbs/core/checks/setup/mixing.ipynb #a275b4c1

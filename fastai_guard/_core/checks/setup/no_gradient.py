@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from fastai.learner import Learner
 
-from ...base.findings import Fault, Finding
+from ...base.findings import Fault, fatal
 from ...base.origins import unpartial
 from ...base.tensors import tensors_in
 from ..loss.kinds import data_kind
@@ -58,7 +58,7 @@ def _gradient_fix(learn: Learner, module: str | None) -> str:
         return ""
     return "Remove the .detach(), .data, .item(), .numpy(), argmax, torch.tensor(...) or torch.no_grad() there."
 
-
+# %% ../../../../nbs/core/checks/setup/no_gradient.ipynb #37c40ab7
 @check("no-gradient")
 def no_gradient(at: FirstLoss | DetachedLoss) -> Iterator[Fault]:
     "The loss has no gradient, though there is something to train."
@@ -67,4 +67,4 @@ def no_gradient(at: FirstLoss | DetachedLoss) -> Iterator[Fault]:
         where, module = _find_cut(learn)
         fix = _gradient_fix(learn, module)
         evidence = {} if module is None else {"module": module}
-        yield Finding("no-gradient", "error", f"The loss has no gradient: {where}.", evidence, fix)
+        yield fatal("no-gradient", f"The loss has no gradient: {where}.", fix=fix, **evidence)
