@@ -133,3 +133,15 @@ def test_only_the_attribute_that_leads_to_a_snapshot_is_left_alone():
     with learn.snapshot():
         learn.watched = None
     assert learn.watched is learn.model[0]
+
+
+@pytest.mark.parametrize("duplicate", [lambda learn: learn, pickled], ids=["itself", "pickled"])
+def test_a_restore_brings_back_the_hooks_that_there_were(duplicate):
+    learn = make()
+    handle = learn.model[0].register_forward_hook(print)
+    learn.start = learn.snapshot()
+    handle.remove()
+    learn.model[0].register_forward_pre_hook(print)
+    learn = duplicate(learn)
+    learn.start.restore()
+    assert (len(learn.model[0]._forward_hooks), len(learn.model[0]._forward_pre_hooks)) == (1, 0)

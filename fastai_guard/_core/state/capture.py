@@ -150,7 +150,7 @@ class Capture:
         records, found, snapshots = _record_all(roots, skip, data, known, saved)
         if snapshots:
             records, found, _ = _record_all(roots, skip, data, records | _leaving_alone(snapshots, records), saved)
-        objects = [record for record in records.values() if type(record) is ObjectRecord]
+        objects = [record for record in records.values() if isinstance(record, ObjectRecord)]
         self.records, self.roots = records, list(map(id, roots))
         self.lazy: list[Any] = [record.thing for record in objects if is_lazy_module(record.thing)]
         self.devices = earlier.devices if earlier else network.devices(learn)

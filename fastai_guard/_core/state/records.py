@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Tensors', 'Record', 'GeneratorRecord', 'ArrayRecord', 'holds_snapshot', 'ContainerRecord', 'LogRecord', 'TableRecord',
-           'TensorId', 'ObjectRecord', 'class_to_restore', 'record_of', 'remember_all']
+           'TensorId', 'ObjectRecord', 'class_to_restore', 'ModuleRecord', 'record_of', 'remember_all']
 
 # %% ../../../nbs/core/state/records.ipynb #2176f6ff
 import operator
@@ -14,9 +14,10 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ..base.upstream import hook_tables
 from .generators import state_of
 from fastai_guard._core.state.graph import (
     BY_REFERENCE,
@@ -244,6 +245,26 @@ def _set_fields(thing: Any, cls: type, values: dict[str, Any]) -> None:
     for name, value in values.items():
         set_field(thing, name, value)
 
+# %% ../../../nbs/core/state/records.ipynb #4ab66dd2
+class ModuleRecord(ObjectRecord):
+    "A module's class and attributes, and which of its tables of hooks are empty."
+
+    __slots__ = ("empty",)
+
+    def __init__(self, thing: nn.Module, zone: Zone) -> None:
+        super().__init__(thing, zone)
+        self.empty = [table for table in hook_tables(thing) if not table]
+        covered = set(map(id, self.empty))
+        self.parts = [part for part in self.parts if id(part) not in covered]
+
+    def is_current(self) -> bool:
+        return not any(self.empty) and super().is_current()
+
+    def restore(self, tensors: Tensors) -> None:
+        super().restore(tensors)
+        for table in self.empty:
+            table.clear()
+
 # %% ../../../nbs/core/state/records.ipynb #68cd48a9
 def record_of(thing: Any, zone: Zone) -> Record:
     "A record of `thing` as it is now. That of a tensor does not hold its values."
@@ -251,7 +272,7 @@ def record_of(thing: Any, zone: Zone) -> Record:
     if kind is ObjectKind.CONTAINER and is_state(thing, zone):
         return TableRecord(thing, zone) if zone is Zone.MODEL and is_table(thing) else ContainerRecord(thing, zone)
     if kind is ObjectKind.OBJECT and is_open(thing):
-        return ObjectRecord(thing, zone)
+        return (ModuleRecord if issubclass(type(thing), nn.Module) else ObjectRecord)(thing, zone)
     if kind is ObjectKind.ARRAY and thing.flags.writeable and is_state(thing, zone):
         return ArrayRecord(thing, zone)
     return GeneratorRecord(thing, zone) if kind is ObjectKind.GENERATOR else Record(thing, zone)

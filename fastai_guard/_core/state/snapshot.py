@@ -188,7 +188,7 @@ class Pinned(Snapshot):
 
 def limits_of(snapshot: Snapshot) -> list[Finding]:
     "The warning about what `snapshot` cannot put back, if there is any. Ask as soon as it is taken."
-    things = [record.thing for record in snapshot._capture.records.values() if type(record) is ObjectRecord]
+    things = [record.thing for record in snapshot._capture.records.values() if isinstance(record, ObjectRecord)]
     if isinstance(snapshot, Pinned):  # the diagnosis runs a copy of a lazy model
         things = [thing for thing in things if not is_lazy_module(thing)]
     return limits(things)
