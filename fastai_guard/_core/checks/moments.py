@@ -37,7 +37,7 @@ class FitStart(Moment):
 
     was_on: torch.device  # Where the model was before
 
-
+# %% ../../../nbs/core/checks/moments.ipynb #b3c65ecf
 @dataclass(frozen=True)
 class EpochStart(Moment):
     "Training batches are about to be drawn."
@@ -51,7 +51,7 @@ class FirstLoss(Moment):
 
     frozen: list[Tensor]  # The parameters that the user froze, and that had a gradient when the fit began
 
-
+# %% ../../../nbs/core/checks/moments.ipynb #b1dd6761
 class DetachedLoss(Moment):
     "The loss of a later batch has no gradient."
 
@@ -59,7 +59,7 @@ class DetachedLoss(Moment):
 class FirstStep(Moment):
     "The gradients are ready for the optimizer's first step."
 
-
+# %% ../../../nbs/core/checks/moments.ipynb #268aa216
 class NoBatches(Moment):
     "The training loader has come to its end without giving one batch."
 
@@ -94,7 +94,7 @@ class Frozen(Moment):
 class Loaded(Moment):
     "`learn.load` has loaded a file."
 
-
+# %% ../../../nbs/core/checks/moments.ipynb #526c9c09
 class Inspection(Moment):
     "`learn.diagnose()` is about to run its trial, and has time for checks that a fit has not."
 
@@ -102,6 +102,6 @@ class Inspection(Moment):
 class WithoutBatch(Moment):
     "No batch can be waited for: the trial had none, or DDP is about to wrap the model, and would fail on one rank."
 
-
+# %% ../../../nbs/core/checks/moments.ipynb #922225da
 class WithoutGradients(Moment):
     "The trial of `learn.diagnose()` has ended before any gradient reached the optimizer."

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BATCH_EVENTS', 'forward', 'harmless', 'shaping_cbs', 'send', 'predict', 'Batch', 'Replay', 'replay', 'ModuleCall',
-           'Trace', 'trace', 'innermost', 'graph_of']
+           'Trace', 'trace', 'innermost']
 
 # %% ../../../nbs/core/fit/replay.ipynb #c4a33a1b
 import io
@@ -23,7 +23,6 @@ from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.learner import Learner
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from ..base.errors import error_text
 from ..base.origins import is_fastais, is_users, unpartial
@@ -232,13 +231,3 @@ def innermost(calls: list[ModuleCall]) -> list[ModuleCall]:
     "Those of `calls` that do not contain another of them."
     parents = {c.name[:n] for c in calls if c.name for n, char in enumerate(f".{c.name[1:]}") if char == "."}
     return [c for c in calls if c.name not in parents]
-
-# %% ../../../nbs/core/fit/replay.ipynb #a5e2c893
-def graph_of(loss: Tensor) -> set[Node]:
-    "Every step that `loss` was computed by."
-    seen, stack = set[Node](), [loss.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-    return seen

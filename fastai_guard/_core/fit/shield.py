@@ -53,7 +53,7 @@ def _class_loss(func: Function, found: list[Screened], input: Tensor, target: Te
 def _one_hot(func: Function, found: list[Screened], input: Tensor, num_classes: int = -1) -> Tensor:
     return func(_screen_index(input, num_classes, found) if num_classes > 0 else input, num_classes)
 
-
+# %% ../../../nbs/core/fit/shield.ipynb #5b294321
 def _along(
     func: Function, found: list[Screened], input: Tensor, dim: int, index: Tensor, *rest: Any, **more: Any
 ) -> Tensor:

@@ -7,12 +7,10 @@ __all__ = ['invalid_distribution', 'known_complaint', 'device_side_assert']
 
 # %% ../../../../nbs/core/checks/crashes/explanations.ipynb #93a51f9b
 from collections.abc import Callable, Iterator
-from functools import partial
 from statistics import mode
 
 import torch
 from fastai.callback.core import Callback
-from fastai.learner import Learner
 from fastcore.basics import first
 from torch import Tensor, nn
 from torch.distributions import constraints
@@ -24,6 +22,7 @@ from ...base.wording import Wording, complaint, says
 from .layer_advice import layer_dtype_fix, layer_shape_fix, lone_row
 from .scene import Scene, scene_of
 from ..loss.advice import loss_advice
+from ..loss.kinds import option_code
 from ..loss.labels import Labels, out_of_range
 from ..moments import Crash
 from ..nonfinite.bad_values import bad_data
@@ -33,17 +32,10 @@ from ...items.positions import locate
 from ...state import network
 
 # %% ../../../../nbs/core/checks/crashes/explanations.ipynb #743764b7
-def _in_the_loss(learn: Learner, name: str) -> str:
-    "The code for the loss's own tensor `name`."
-    loss = network.inner_loss(learn)
-    owner = "learn.loss_func" if loss is network.users_loss(learn) else "learn.loss_func.func"
-    return f"{owner}.keywords[{name!r}]" if isinstance(loss, partial) else f"{owner}.{name}"
-
-
 def _left_behind(scene: Scene, name: str, home: torch.device) -> tuple[str, str]:
     fact = f"{name} is neither a parameter nor a buffer, so it stayed on {scene.own[name].device}"
     if scene.name == "loss_func":
-        return f"its {fact}", "{0} = {0}.to({1!r})".format(_in_the_loss(scene.learn, name), str(home))
+        return f"its {fact}", "{0} = {0}.to({1!r})".format(option_code(scene.learn, name), str(home))
     if isinstance(scene.module, Callback):
         return f"self.{name} is on {scene.own[name].device}", f"Use it as self.{name}.to({str(home)!r})"
     return (
@@ -91,7 +83,7 @@ def _dtype(scene: Scene) -> Finding:
     fact = f"The types of tensors do not fit in {scene.where}" + (f": {listed(kinds)}." if kinds else ".")
     doubles = [name for name, t in scene.own.items() if t.dtype == torch.float64]
     if scene.name == "loss_func" and doubles:
-        return scene.finding("dtype-mismatch", fact, "{0} = {0}.float()".format(_in_the_loss(scene.learn, doubles[0])))
+        return scene.finding("dtype-mismatch", fact, "{0} = {0}.float()".format(option_code(scene.learn, doubles[0])))
     return _advised(scene, "dtype-mismatch", fact, layer_dtype_fix)
 
 # %% ../../../../nbs/core/checks/crashes/explanations.ipynb #b5e44c87

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from fastai.learner import Learner
 from fastai.losses import BaseLoss
 from fastcore.basics import first
 from torch import Tensor
@@ -49,6 +50,7 @@ class Advice(NamedTuple):
 class Pair(NamedTuple):
     "The output and the targets that a loss of a known kind was given."
 
+    learn: Learner
     scene: Scene
     kind: LossKind
     pred: Tensor
@@ -56,14 +58,9 @@ class Pair(NamedTuple):
     axis: int | None  # Of the output, where it has several scores for each target
     is_whole_loss: bool  # False for a call inside the user's own loss
 
-    @property
-    def flat(self) -> str:
-        "The name of fastai's version of the loss, if it can take its place."
-        return flat_version(network.users_loss(self.scene.learn))
-
     def use(self, loss: str) -> str:
         "How to change to `loss`."
-        return new_loss(self.scene.learn, loss) if self.is_whole_loss else f"In your loss, compare them with {loss}"
+        return new_loss(self.learn, loss) if self.is_whole_loss else f"In your loss, compare them with {loss}"
 
     def convert(self, code: str) -> str:
         "How to run `code` on the targets."
@@ -83,7 +80,9 @@ def pair_of(scene: Scene) -> Pair | None:
         kind, pred, y = kinds[call], call.f_locals["input"], call.f_locals["target"]
     if not (kind and isinstance(pred, Tensor) and isinstance(y, Tensor) and pred.ndim and y.ndim):
         return None
-    return Pair(scene, kind, pred, y.as_subclass(Tensor).detach().cpu(), class_axis(pred, y), not is_users_loss(learn))
+    return Pair(
+        learn, scene, kind, pred, y.as_subclass(Tensor).detach().cpu(), class_axis(pred, y), not is_users_loss(learn)
+    )
 
 # %% ../../../../nbs/core/checks/loss/advice.ipynb #7cf48426
 def _cross_entropy(pair: Pair) -> str:
@@ -94,7 +93,7 @@ def _value_for_each_class(pair: Pair) -> Advice | None:
     y = pair.y.float()
     if y.shape != pair.pred.shape or y.ndim < 2 or y.shape[1] < 2 or y.min() < 0 or y.max() > 1:
         return None
-    if data_kind(pair.scene.learn) == "binary" or not ((y.sum(1) - 1).abs() < 1e-3).all():
+    if data_kind(pair.learn) == "binary" or not ((y.sum(1) - 1).abs() < 1e-3).all():
         fact = "an item can have several labels, and this loss picks one class"
         return Advice(fact, pair.use("BCEWithLogitsLossFlat()"))
     if is_whole(y):
@@ -107,7 +106,7 @@ def _argmax(pair: Pair) -> str:
 
 # %% ../../../../nbs/core/checks/loss/advice.ipynb #04cacbe3
 def _fractions(pair: Pair) -> Advice | None:
-    learn, y = pair.scene.learn, pair.y
+    learn, y = pair.learn, pair.y
     if is_whole(y):
         return None
     if y.ndim > 2 and pair.axis:
@@ -122,18 +121,18 @@ def _fractions(pair: Pair) -> Advice | None:
 def _one_output(pair: Pair) -> Advice | None:
     if pair.pred.numel() != pair.y.numel():
         return None
-    if data_kind(pair.scene.learn) == "numbers":
-        return Advice(*read_as_quantity(pair.scene.learn, pair.y), "target-mismatch")
+    if data_kind(pair.learn) == "numbers":
+        return Advice(*read_as_quantity(pair.learn, pair.y), "target-mismatch")
     fix = f"If the targets are classes, give the model an output for each. Otherwise: {pair.use('MSELossFlat()')}"
-    if (wanted := outputs_for_data(pair.scene.learn)) > 1:
-        fix = with_outputs(pair.scene.learn, 1, wanted)
+    if (wanted := outputs_for_data(pair.learn)) > 1:
+        fix = with_outputs(pair.learn, 1, wanted)
     elif pair.y.min() >= 0 and pair.y.max() == 1:
         fix = f"{pair.use('BCEWithLogitsLossFlat()')}  # which takes one output for yes or no"
     return Advice("the model has one output for each target, and this loss needs one for each class", fix)
 
 # %% ../../../../nbs/core/checks/loss/advice.ipynb #172b0690
 def _wrong_axis(pair: Pair) -> Advice | None:
-    loss, axis = network.users_loss(pair.scene.learn), pair.axis
+    loss, axis = network.users_loss(pair.learn), pair.axis
     is_flat = isinstance(loss, BaseLoss) and pair.is_whole_loss
     used = loss.axis if is_flat else 1
     if axis is None or (axis - used) % pair.pred.ndim == 0:
@@ -141,7 +140,7 @@ def _wrong_axis(pair: Pair) -> Advice | None:
     fact = f"the scores of the classes are on axis {axis} of the output, and the loss looks for them on axis {used}"
     if is_flat:
         return Advice(fact, f"learn.loss_func.axis = {axis}")
-    if pair.flat:
+    if flat_version(pair.learn):
         return Advice(fact, pair.use("CrossEntropyLossFlat()"))
     return Advice(fact, "Put the classes on axis 1 before the loss compares them: pred.movedim(-1, 1)")
 
@@ -149,7 +148,7 @@ def _wrong_axis(pair: Pair) -> Advice | None:
 def _class_weights(pair: Pair) -> Advice | None:
     if not says(pair.scene.error, Wording.CLASS_WEIGHTS) or pair.axis is None:
         return None
-    learn, outputs = pair.scene.learn, pair.pred.shape[pair.axis]
+    learn, outputs = pair.learn, pair.pred.shape[pair.axis]
     if (wanted := outputs_for_data(learn)) not in (0, outputs):
         return Advice(f"the data has {wanted} classes", with_outputs(learn, outputs, wanted))
     return Advice("", f"Give the loss one class weight for each of the model's {outputs} outputs.")
@@ -162,13 +161,13 @@ def _form_of_labels(pair: Pair) -> Advice | None:
     if pair.axis is None or not steps:
         return None
     fix = pair.convert("y" + "".join(steps))
-    if pair.flat and pair.y.dtype in (torch.int8, torch.int16, torch.int32, torch.int64):
+    if flat_version(pair.learn) and pair.y.dtype in (torch.int8, torch.int16, torch.int32, torch.int64):
         fix = f"{pair.use(_cross_entropy(pair))}  # it does y{''.join(steps)} for you"
     return Advice("this loss takes one int64 class number for each prediction", fix)
 
 # %% ../../../../nbs/core/checks/loss/advice.ipynb #48c02149
 def _class_numbers(pair: Pair) -> Advice | None:
-    learn, y, axis = pair.scene.learn, pair.y, pair.axis
+    learn, y, axis = pair.learn, pair.y, pair.axis
     if axis is None or not is_whole(y) or y.min() < 0 or y.max() >= pair.pred.shape[axis]:
         return None
     if data_kind(learn) != "classes" and pair.kind == "numbers" and (data_kind(learn) or y.is_floating_point()):
@@ -192,7 +191,7 @@ def _form_of_values(pair: Pair) -> Advice | None:
     if not steps:
         return None
     fix = pair.convert("y" + "".join(steps))
-    if line := flattened_loss(pair.scene.learn):
+    if line := flattened_loss(pair.learn):
         fix = f"{line}  # it flattens both sides, and converts the targets with y.float()"
     return Advice("this loss takes float targets of the output's shape", fix)
 
@@ -208,7 +207,7 @@ def _width(pair: Pair) -> Advice | None:
     if wanted == pred.shape[1]:
         return None
     fact = f"the model has {counted(pred.shape[1], 'output')}, and there should be {wanted} to match the targets"
-    return Advice(fact, with_outputs(pair.scene.learn, pred.shape[1], wanted))
+    return Advice(fact, with_outputs(pair.learn, pred.shape[1], wanted))
 
 # %% ../../../../nbs/core/checks/loss/advice.ipynb #e3827dc3
 def _rows(pair: Pair) -> Advice | None:

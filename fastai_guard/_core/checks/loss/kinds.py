@@ -4,14 +4,13 @@
 
 # %% auto #0
 __all__ = ['LossKind', 'AS_CLASSES', 'root_mse_loss', 'loss_kind', 'loss_label', 'is_users_loss', 'data_kind', 'outputs_for_data',
-           'sizes', 'class_axis', 'label_axis', 'is_whole', 'is_binary', 'flat_version', 'new_loss', 'flattened_loss',
-           'with_outputs', 'read_as_quantity']
+           'sizes', 'class_axis', 'label_axis', 'is_whole', 'is_binary', 'option_code', 'new_loss', 'flat_version',
+           'flattened_loss', 'with_outputs', 'read_as_quantity']
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #5700d0c9
 from collections.abc import Sequence
 from functools import partial
-from numbers import Real
-from typing import Any, Literal
+from typing import Literal
 
 import torch.nn.functional as F
 from fastai.data.transforms import get_c
@@ -98,60 +97,60 @@ def is_binary(y: Tensor) -> bool:
     return bool(((plain(y) == 0) | (plain(y) == 1)).all())
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #9287ca9d
-_FLATTENED = {
-    "CrossEntropyLossFlat": (F.cross_entropy, nn.CrossEntropyLoss),
-    "BCEWithLogitsLossFlat": (F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
-    "BCELossFlat": (F.binary_cross_entropy, nn.BCELoss),
-    "MSELossFlat": (F.mse_loss, nn.MSELoss),
-    "L1LossFlat": (F.l1_loss, nn.L1Loss),
-}
+def option_code(learn: Learner, name: str) -> str:
+    "The code that reaches the option or tensor `name` of the loss."
+    loss = network.inner_loss(learn)
+    owner = "learn.loss_func" if loss is network.users_loss(learn) else "learn.loss_func.func"
+    return f"{owner}.keywords[{name!r}]" if isinstance(loss, partial) else f"{owner}.{name}"
 
-
-def _options(loss: Any) -> dict[str, object]:
-    simple = {name: value for name, value in vars(loss).items() if name != "training" and isinstance(value, Real | str)}
-    return simple | dict(loss.named_buffers())
-
-
-def flat_version(loss: object) -> str:
-    "The name of fastai's version of `loss`, if that is one of PyTorch's and `new_loss` loses none of its options."
-    for name, (function, cls) in _FLATTENED.items():
-        if loss is function or type(loss) is cls and (cls is nn.CrossEntropyLoss or _options(loss) == _options(cls())):
-            return name
-    return ""
-
-# %% ../../../../nbs/core/checks/loss/kinds.ipynb #afc1ced4
+# %% ../../../../nbs/core/checks/loss/kinds.ipynb #6b050e11
 _DEFAULTS = {"weight": None, "pos_weight": None, "ignore_index": -100, "label_smoothing": 0, "reduction": "mean"}
 
 
-def _chosen_options(loss: object) -> dict[str, str]:
-    "The code for each option of `learn.loss_func` that is not the default."
-    inner, path = (loss.func, "learn.loss_func.func") if isinstance(loss, BaseLoss) else (loss, "learn.loss_func")
-    given = inner.keywords if isinstance(inner, partial) else {n: getattr(inner, n, d) for n, d in _DEFAULTS.items()}
-    place = f"{path}.keywords[{{!r}}]" if isinstance(inner, partial) else f"{path}.{{}}"
+def _chosen_options(learn: Learner) -> dict[str, str]:
+    "The code for each option of the loss that is not the default."
+    loss = network.inner_loss(learn)
+    given = loss.keywords if isinstance(loss, partial) else {n: getattr(loss, n, d) for n, d in _DEFAULTS.items()}
     return {
-        name: place.format(name) if isinstance(value, Tensor) else repr(value)
+        name: option_code(learn, name) if isinstance(value, Tensor) else repr(value)
         for name, value in given.items()
         if name in _DEFAULTS and (isinstance(value, Tensor) or value != _DEFAULTS[name])
     }
 
-
+# %% ../../../../nbs/core/checks/loss/kinds.ipynb #afc1ced4
 def new_loss(learn: Learner, call: str) -> str:
     "The line that puts `call`, such as `MSELossFlat()`, in the place of the learner's loss."
-    loss = network.users_loss(learn)
-    options = _chosen_options(loss)
-    if loss_kind(loss) == "classes" and "CrossEntropyLoss" in call:
+    options = _chosen_options(learn)
+    if loss_kind(network.users_loss(learn)) == "classes" and "CrossEntropyLoss" in call:
         name, _, given = call.removesuffix(")").partition("(")
         return f"learn.loss_func = {name}({', '.join(filter(None, [given, *map('='.join, options.items())]))})"
     lost = f"  # this drops the old loss's {' and '.join(options)}" if options else ""
     return f"learn.loss_func = {call}{lost}"
 
-# %% ../../../../nbs/core/checks/loss/kinds.ipynb #8ed97690
+# %% ../../../../nbs/core/checks/loss/kinds.ipynb #1923e546
+_HAVE_FLAT_VERSIONS = {
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+    F.mse_loss: nn.MSELoss,
+    F.l1_loss: nn.L1Loss,
+}
+
+
+def flat_version(learn: Learner) -> str:
+    "The name of fastai's version of the loss, if that is one of PyTorch's and `new_loss` loses none of its options."
+    loss = network.users_loss(learn)
+    for function, cls in _HAVE_FLAT_VERSIONS.items():
+        if loss is function or type(loss) is cls and (cls is nn.CrossEntropyLoss or not _chosen_options(learn)):
+            return f"{cls.__name__}Flat"
+    return ""
+
+
 def flattened_loss(learn: Learner) -> str:
     "The line that makes one of PyTorch's losses flatten what it compares, or an empty string."
-    loss = network.users_loss(learn)
-    if name := flat_version(loss):
+    if name := flat_version(learn):
         return new_loss(learn, f"{name}()")
-    can_wrap = isinstance(loss, nn.Module) and loss_kind(loss) == "numbers"
+    can_wrap = isinstance(loss := network.users_loss(learn), nn.Module) and loss_kind(loss) == "numbers"
     return "learn.loss_func = BaseLoss(noop, learn.loss_func, floatify=True, is_2d=False)" if can_wrap else ""
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #c91c0422

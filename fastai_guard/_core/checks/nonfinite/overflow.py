@@ -19,8 +19,8 @@ from ...base.errors import error_text
 from ...base.findings import Finding, noted
 from ...base.tensors import can_overflow, is_finite, map_tensors, tensors_in
 from ...base.upstream import unwrap
-from ..loss.last_step import step_name
-from ...fit.replay import Batch, Replay, graph_of, harmless, replay
+from ..loss.last_step import graph_of, step_name
+from ...fit.replay import Batch, Replay, harmless, replay
 from ...fit.supervisor import running
 from ...items.content import rows_of
 from ...items.positions import locate

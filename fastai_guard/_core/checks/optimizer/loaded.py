@@ -7,10 +7,9 @@ __all__ = ['optimizer_state', 'note_weights', 'stale_slow_weights']
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #0455bc56
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from fastai.learner import Learner
@@ -67,9 +66,9 @@ def _is_foreign(opt: AnyOptimizer) -> bool:
     return lacks_numbers or ("sqr_mom" not in built_with and any("sqr_mom" in table for table in hyper_tables(opt)))
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #2c83c539
-def _mismatch(message: str, evidence: dict[str, Any]) -> Finding:
+def _mismatch(*lines: str, **evidence: Any) -> Finding:
     fix = "learn.create_opt()  # a fresh optimizer; to load weights alone, pass with_opt=False"
-    return warning("optimizer-state-mismatch", message, fix=fix, **evidence)
+    return warning("optimizer-state-mismatch", *lines, fix=fix, **evidence)
 
 
 def _start_afresh(opt: AnyOptimizer, why: str) -> Repair:
@@ -87,57 +86,47 @@ def _start_afresh(opt: AnyOptimizer, why: str) -> Repair:
         notes(opt).pop("failed_load", None)
 
     return Repair(
-        _mismatch(why, {"kept": [], "reset": "all"}), apply, "kept the weights, and reset all of the optimizer's state"
+        _mismatch(why, kept=[], reset="all"), apply, "kept the weights, and reset all of the optimizer's state"
     )
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #b5f62773
-class _Flaws(NamedTuple):
+class _Flaws:
     "What is wrong with the state of an optimizer of the right kind."
 
-    kept: list[Tensor]  # The parameters whose state can be used
-    misfits: dict[Tensor, str]  # The others, and why
-    converted: dict[Tensor, dict[str, Tensor]]  # New values for state of the wrong type
-    missing: dict[str, Any]  # Settings, with their defaults
+    def __init__(self, learn: Learner) -> None:
+        self.learn, self.missing = learn, _missing_hypers(learn.opt)
+        entries = list(optimizers.entries(learn.opt))
+        strict = isinstance(optimizers.core(learn.opt), torch.optim.Optimizer)
+        self.misfits = {e.param: why for e in entries if (why := _misfit(e, strict))}
+        self.kept = {e.param: e for e in entries if e.param not in self.misfits}
+        self.converted = {p: new for p, e in self.kept.items() if (new := _conversions(e, strict))}
 
-
-def _flaws_of(opt: AnyOptimizer) -> _Flaws:
-    entries, strict = list(optimizers.entries(opt)), isinstance(optimizers.core(opt), torch.optim.Optimizer)
-    misfits = {e.param: why for e in entries if (why := _misfit(e, strict))}
-    kept = [e for e in entries if e.param not in misfits]
-    converted = {e.param: new for e in kept if (new := _conversions(e, strict))}
-    return _Flaws([e.param for e in kept], misfits, converted, _missing_hypers(opt))
-
-# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #d1ba32c0
-def _correct(learn: Learner, flaws: _Flaws) -> None:
-    opt = learn.opt
-    for table in hyper_tables(opt):
-        table.update(flaws.missing | table)
-    for p, values in flaws.converted.items():
-        optimizers.core(opt).state[p].update(values)
-    for p in flaws.misfits:
-        optimizers.reset(opt, p)
-        if p.grad is not None and p.grad.shape != p.shape:
-            p.grad = None
-    if flaws.misfits and "built" in notes(opt):
-        optimizers.set_flags(learn, held(opt))
+    def correct(self) -> None:
+        opt = self.learn.opt
+        for table in hyper_tables(opt):
+            table.update(self.missing | table)
+        for p, values in self.converted.items():
+            optimizers.core(opt).state[p].update(values)
+        for p in self.misfits:
+            optimizers.reset(opt, p)
+            if p.grad is not None and p.grad.shape != p.shape:
+                p.grad = None
+        if self.misfits and "built" in notes(opt):
+            optimizers.set_flags(self.learn, held(opt))
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #1b5d0a09
-def _repair_of(learn: Learner, flaws: _Flaws) -> Repair:
-    (kept, misfits, converted, missing), name = flaws, network.namer(learn)
+def _repair_of(flaws: _Flaws) -> Repair:
+    name = network.namer(flaws.learn)
     lines = ["The optimizer's state does not fit."]
-    lines += [f"the state of {name(p)} {why}" for p, why in list(misfits.items())[:3]]
-    if keys := sorted({key for values in converted.values() for key in values}):
+    lines += [f"the state of {name(p)} {why}" for p, why in list(flaws.misfits.items())[:3]]
+    if keys := sorted(set(chain(*flaws.converted.values()))):
         lines.append(f"of an old format or another type: {listed(keys)}")
-    if missing:
-        lines.append(f"settings that are missing: {listed(missing)}")
-    evidence = {
-        "kept": list(map(name, kept)),
-        "converted": list(map(name, converted)),
-        "reset": list(map(name, misfits)),
-    }
+    if flaws.missing:
+        lines.append(f"settings that are missing: {listed(flaws.missing)}")
+    kept, converted, reset = (list(map(name, each)) for each in (flaws.kept, flaws.converted, flaws.misfits))
     outcome = f"kept the weights and the state of {counted(len(kept), 'parameter')} ({len(converted)} converted)"
-    finding = _mismatch("\n".join(lines), evidence)
-    return Repair(finding, partial(_correct, learn, flaws), f"{outcome}, and reset that of {len(misfits)}")
+    finding = _mismatch(*lines, kept=kept, converted=converted, reset=reset)
+    return Repair(finding, flaws.correct, f"{outcome}, and reset that of {len(reset)}")
 
 
 @check("optimizer-state-mismatch")
@@ -149,8 +138,8 @@ def optimizer_state(at: Setup | Loaded) -> Iterator[Fault]:
         yield _start_afresh(opt, f"The saved optimizer state could not be loaded into this optimizer.\n{error}")
     elif _is_foreign(opt):
         yield _start_afresh(opt, "The optimizer's state and settings are those of another kind of optimizer.")
-    elif (flaws := _flaws_of(opt)).misfits or flaws.converted or flaws.missing:
-        yield _repair_of(learn, flaws)
+    elif (flaws := _Flaws(learn)).misfits or flaws.converted or flaws.missing:
+        yield _repair_of(flaws)
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #63c482a4
 def _digests(tensors: Iterable[Tensor]) -> list[object]:

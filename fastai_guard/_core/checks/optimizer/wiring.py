@@ -19,9 +19,9 @@ from torch import Tensor
 from ...base.findings import Fault, Repair, counted, listed, warning
 from ...base.tensors import tensors_in
 from ...base.upstream import unwrap
+from ..loss.last_step import graph_of
 from ..moments import FirstStep, FitStart, Setup, WithoutGradients
 from ..registry import check
-from ...fit.replay import graph_of
 from ...fit.wrapping import intercepted
 from ...state import network, optimizers
 from ...state.generators import no_draws
