@@ -69,7 +69,7 @@ def loss_scene(learn: Learner, error: BaseException) -> Scene:
     loss, given = network.inner_loss(learn), _numbered("output", learn.pred) | _numbered("target", learn.yb)
     return Scene(learn, error, "loss_func", loss, given, _own_tensors(loss))
 
-
+# %% ../../../../nbs/core/checks/crashes/scene.ipynb #4345096e
 def _layer_scene(learn: Learner, error: BaseException) -> Scene | None:
     names = {id(module): name for name, module in unwrap(learn.model).named_modules()}
     for call in scopes_with(error, "self", "args", "kwargs"):

@@ -93,7 +93,7 @@ def _other_sizes(at: LoadFailed) -> Iterator[str]:
         if role in own and (size := own[role]["size"]) != was["size"]:
             yield f"the file was saved with {was['size']} {role} ({listed(was['first'], 8)}), and the data has {size}"
 
-
+# %% ../../../../nbs/core/checks/files/saved_models.ipynb #c3046e96
 @check("load-mismatch")
 def weights_do_not_fit(at: LoadFailed) -> Iterator[Finding]:
     "The saved weights have other names or shapes than the model's."

@@ -26,7 +26,7 @@ from .kinds import loss_kind
 from .targets import binary_fix
 from ..moments import Crash, FirstStep
 from ..registry import check
-from ...fit.supervisor import running
+from ...fit.context import running
 
 # %% ../../../../nbs/core/checks/loss/crashes.ipynb #93697d49
 def _trips_over(at: Crash, value: object) -> bool:

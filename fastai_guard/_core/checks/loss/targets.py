@@ -28,7 +28,7 @@ from ...base.findings import Finding, warning
 from ...base.tensors import plain, tensors_in
 from ...base.upstream import unwrap
 from ...base.wording import Wording, says
-from ..learning.baseline import sample_of
+from ..learning.baseline import target_sample
 from .calls import Criterion, LossComputed
 from .kinds import AS_CLASSES, LossKind, is_whole, loss_kind
 from .last_step import Bounds, ends_in_head, output_bounds
@@ -51,7 +51,7 @@ class Targets(NamedTuple):
 def targets_of(at: LossComputed, criterion: Criterion) -> Targets:
     "A summary of `criterion` that outlasts its batch."
     kind, scores, options = loss_kind(criterion.func), criterion.input, criterion.options
-    values = sample_of(criterion.target).flatten().cpu().float()
+    values = target_sample(criterion.target).flatten().cpu().float()
     if kind == "classes":
         values = values[values != options.get("ignore_index", -100)]
     shape = at.learn.pred.shape if isinstance(at.learn.pred, Tensor) and kind != "classes" else scores.shape

@@ -128,7 +128,7 @@ class Scored(Moment):
     calls: Sequence[TorchCall]  # Those that the metrics made
     bounds: Bounds | None  # The limits of the prediction, as training has shown them
 
-
+# %% ../../../../nbs/core/checks/metrics/mismatch.ipynb #ba07df67
 def _why_meaningless(metric: Metric, at: Scored, y: Tensor) -> str:
     axis, shape = picked_axis(metric), tuple(at.pred.shape)
     if axis is not None and -len(shape) <= axis < len(shape) and shape[axis] == 1:

@@ -20,8 +20,8 @@ from ...base.findings import Finding, noted
 from ...base.tensors import can_overflow, is_finite, map_tensors, tensors_in
 from ...base.upstream import unwrap
 from ..loss.last_step import graph_of, step_name
+from ...fit.context import running
 from ...fit.replay import Batch, Replay, harmless, replay
-from ...fit.supervisor import running
 from ...items.content import rows_of
 from ...items.positions import locate
 from ...state import network
