@@ -6,10 +6,15 @@
 __all__ = ['ResumeWatcher']
 
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #7e405ded
+import time
 from collections.abc import Sequence
 
 from fastai.callback.core import Callback, CancelEpochException
 from fastai.callback.progress import ProgressCallback
+from fastai.learner import Recorder
+from fastai.losses import BaseLoss
+from fastai.torch_core import default_device
+from torch import nn
 
 from ..base.findings import Finding, listed
 from ..base.reporter import say
@@ -21,7 +26,7 @@ from fastai_guard._core.checkpoint.compare.changes import (
     goes_on_with_changes,
 )
 from .format.contents import LoadedCheckpoint
-from .progress import restoring
+from .progress.restoring import rescale_gradients, restore_progress
 from .run import FitState
 from .starting import FitInRun
 from .store import history
@@ -36,7 +41,7 @@ def _load(in_run: FitInRun, checkpoint: LoadedCheckpoint, edits: list[Difference
     progress, lost = in_run.progress, []
     progress.note_trained()
     for rank in sorted({0, in_run.fit.ranks.rank}):
-        lost += restoring.restore_progress(progress.parts, checkpoint.states[rank], progress.trained, edits)
+        lost += restore_progress(progress.parts, checkpoint.states[rank], progress.trained, edits)
     if lost:
         message = f"Cannot restore {listed(lost, 3)}: the checkpoint has it, and this learner has not made it yet."
         in_run.report(Finding("cannot-restore", "warning", message, {"state": lost}, "Make it in __init__."))
@@ -46,8 +51,10 @@ def _load_into_fit(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
     "Load the checkpoint while the fit is under way."
     fit, learn = in_run.fit, in_run.learn
     _load(in_run, checkpoint, in_run.differences)
-    restoring.rescale_gradients(learn, checkpoint.states[fit.ranks.rank])
-    restoring.restart_clock(learn)
+    rescale_gradients(learn, checkpoint.states[fit.ranks.rank])
+    for cb in learn.cbs:
+        if isinstance(cb, Recorder):
+            cb.start_epoch = time.time()
     history.align_recorder(learn, checkpoint.states[0].columns())
     for watcher in fit.watchers:
         if saved := checkpoint.header["watchers"].get(watcher.key):
@@ -58,7 +65,10 @@ def _pass_over(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
     "Leave the learner as the fit left it."
     learn, run, file, fname = in_run.learn, in_run.run, shown(checkpoint.file), str(in_run.options.fname)
     hypers = in_run.fit.call.hypers or copy_hypers(learn.opt)
-    restoring.move_as_a_fit_would(learn)
+    device = getattr(learn.dls, "device", default_device())
+    learn.model.to(device)
+    if isinstance(learn.loss_func, nn.Module | BaseLoss):
+        learn.loss_func.to(device)
     in_run.progress.note_prepared()
     _load(in_run, checkpoint, [edit for edit in in_run.differences if edit.group != "metrics"])
     if not checkpoint.header["finished"]:  # as the clean-up left them
@@ -131,7 +141,7 @@ class ResumeWatcher(Watcher):
         progress = self.in_run.progress
         if checkpoint := self.in_run.checkpoint:
             self.already_trained = checkpoint.header["batch"]
-            restoring.restore_progress(progress.parts, checkpoint.data_orders[self.fit.ranks.rank], progress.trained)
+            restore_progress(progress.parts, checkpoint.data_orders[self.fit.ranks.rank], progress.trained)
         progress.note_data_order()
         self.note_drawn(0)
 

@@ -202,16 +202,16 @@ def _without_node(encoder: Encoder, thing: Any, path: str, users: bool) -> Slot:
         encoder.unsavable[path] = thing
     return {"other": thing.__name__ if isinstance(thing, np.ufunc) else None}
 
-# %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #b3cc266b
-def _tell(encoder: Encoder, owner: object, at: Location, items: Iterable[tuple[Any, str, Any]]) -> None:
-    "Add to `members` each of `items`, which are a name, a step and a value."
+# %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #9e70db3f
+def _member(encoder: Encoder, owner: object, at: Location, name: object, step: str, value: object) -> Slot:
+    path = child_path(at.path, step)
     if encoder.members is not None:
-        encoder.members += [Member(owner, at.path, name, child_path(at.path, step), v) for name, step, v in items]
+        encoder.members.append(Member(owner, at.path, name, path, value))
+    return _slot(encoder, value, path, at)
 
 
 def _item_slots(encoder: Encoder, owner: object, at: Location, items: Iterable[Any]) -> list[Slot]:
-    _tell(encoder, owner, at, ((n, f"[{n}]", item) for n, item in enumerate(items)))
-    return [_slot(encoder, item, child_path(at.path, f"[{n}]"), at) for n, item in enumerate(items)]
+    return [_member(encoder, owner, at, n, f"[{n}]", item) for n, item in enumerate(items)]
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #a720666a
 def _node(encoder: Encoder, thing: Any, kind: str, at: Location) -> Node:
@@ -232,22 +232,20 @@ def _node(encoder: Encoder, thing: Any, kind: str, at: Location) -> Node:
     return node
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #7737c26e
-@per_class
-def _unsaved(cls: type, scratch: frozenset[str]) -> frozenset[str]:
-    return BY_REFERENCE | MODULE_PLUMBING | scratch | ({"it"} if issubclass(cls, LOADERS) else set())
-
-
 def _object(encoder: Encoder, thing: object, at: Location) -> Node:
-    users, unsaved = not _is_frameworks(thing), _unsaved(type(thing), scratch_fields(thing))
+    users, scratch = (
+        not _is_frameworks(thing),
+        scratch_fields(thing) | ({"it"} if issubclass(type(thing), LOADERS) else set()),
+    )
     if at.users and (users or isinstance(thing, nn.Module | torch.optim.Optimizer)):
         encoder.unsavable[at.path] = type(thing)
-    values = {name: value for name, value in fields(thing).items() if name not in unsaved and name[:2] != "__"}
-    _tell(encoder, thing, at, ((name, f".{name}", value) for name, value in values.items()))
-    inside = at._replace(users=users)
-    for name, value in values.items():
-        if type(value) not in PLAIN:
-            values[name] = _slot(encoder, value, child_path(at.path, f".{name}"), inside)
-    return {"object": type(thing).__name__, "fields": values}
+    inside, unsaved = at._replace(users=users), BY_REFERENCE | MODULE_PLUMBING | scratch
+    slots = {
+        name: _member(encoder, thing, inside, name, f".{name}", value)
+        for name, value in fields(thing).items()
+        if name not in unsaved and name[:2] != "__"
+    }
+    return {"object": type(thing).__name__, "fields": slots}
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #8eb40917
 NEW_GENERATORS: dict[str, Any] = {
@@ -274,16 +272,14 @@ def _generator(encoder: Encoder, thing: object, at: Location) -> Node:
 SEQUENCES = {"list": list, "tuple": tuple, "set": set, "deque": deque, "L": L}
 
 
-@per_class
-def _sequence_kind(cls: type) -> str | None:
-    if issubclass(cls, L):
-        return "L" if cls is L else None
-    return next((name for name, base in SEQUENCES.items() if issubclass(cls, base)), None)
-
-
 def sequence_kind(thing: object) -> str | None:
     "The name in `SEQUENCES` of the kind of `thing`. Subclasses of `L` are datasets."
-    return _sequence_kind(type(thing))
+    cls = type(thing)
+    return (
+        "L"
+        if cls is L
+        else next((name for name, base in SEQUENCES.items() if issubclass(cls, base) and base is not L), None)
+    )
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #d8687012
 def _container(encoder: Encoder, thing: Any, at: Location) -> Node:
@@ -299,11 +295,10 @@ def _container(encoder: Encoder, thing: Any, at: Location) -> Node:
 
 
 def _dict(encoder: Encoder, thing: dict, at: Location) -> Node:
-    _tell(encoder, thing, at, ((key, item_step(key, n), value) for n, (key, value) in enumerate(thing.items())))
     pairs = []
     for n, (key, value) in enumerate(thing.items()):
-        slot = value if type(value) in PLAIN else _slot(encoder, value, child_path(at.path, item_step(key, n)), at)
-        pairs.append((key if type(key) in PLAIN else _slot(encoder, key, f"{at.path}<{n}>", at), slot))
+        slot = _member(encoder, thing, at, key, item_step(key, n), value)
+        pairs.append((_slot(encoder, key, f"{at.path}<{n}>", at), slot))
     factory = getattr(thing.default_factory, "__name__", None) if isinstance(thing, defaultdict) else None
     return {"pairs": pairs, "kind": type(thing).__name__, "factory": factory}
 

@@ -97,7 +97,7 @@ def pack(state: PlainState, elsewhere: Container[str] = ()) -> tuple[Packed, dic
     alone = {path: tensors[place[0]] for path, place in places.items() if len(place) == 1}
     return {"json": json.dumps(text, check_circular=False, separators=(",", ":")), "tensors": tensors}, alone
 
-
+# %% ../../../../nbs/core/checkpoint/format/packing.ipynb #42bcf245
 def _at(tensors: list[Tensor], index: int, offset: int = 0, shape: list[int] | None = None) -> Tensor:
     return tensors[index] if shape is None else tensors[index][offset : offset + math.prod(shape)].view(shape)
 

@@ -89,18 +89,17 @@ def outline(file: Path) -> dict[str, Any]:
     "The plain entries of one of our files."
     with _archive(file) as archive:
         names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-        _verify(archive, [] if names else archive.namelist())
+        if not names:  # the name itself may be what is damaged
+            _verify(archive)
         contents = _Outliner(io.BytesIO(archive.read(names[0]))).load() if names else None
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise Foreign
     return contents
 
 # %% ../../../../nbs/core/checkpoint/store/files.ipynb #65e85882
-def _verify(archive: zipfile.ZipFile, names: list[str]) -> None:
-    for name in names:
-        with archive.open(name) as part:
-            while part.read(1 << 20):
-                pass
+def _verify(archive: zipfile.ZipFile) -> None:
+    if name := archive.testzip():
+        raise zipfile.BadZipFile(f"Bad CRC-32 or header for file {name!r}")
 
 
 def _is_rejection(error: Exception) -> bool:
@@ -112,7 +111,7 @@ def _is_rejection(error: Exception) -> bool:
 def load(file: Path) -> dict[str, Any]:
     "The whole contents of `file`, on the host."
     with _archive(file) as archive:
-        _verify(archive, archive.namelist())
+        _verify(archive)
     try:
         return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:

@@ -59,14 +59,6 @@ def _unreadable(path: Path, why: object) -> GuardError:
     fix = "Check the drive, the file's permissions and the free memory. Then run again."
     return GuardError(Finding("checkpoint-failed", "error", message, {"file": str(shown(path))}, fix))
 
-
-def _too_new(file: Path, version: int) -> GuardError:
-    message = f"{shown(file)} has format version {version}, and this fastai_guard reads up to version {VERSION}."
-    evidence = {"folder": str(shown(file.parent)), "version": version}
-    return GuardError(
-        Finding("checkpoint-mismatch", "error", message, evidence, "Upgrade fastai_guard to a newer release.")
-    )
-
 # %% ../../../../nbs/core/checkpoint/store/folder.ipynb #4ce1b688
 _OUR_NAMES = re.compile(r"[0-9]{9,}(\.pth|-[0-9a-f]+\.constants)")
 
@@ -119,7 +111,12 @@ class Folder:
         except Unreadable as why:
             raise _unreadable(file, why) from why.__cause__
         except TooNew as version:
-            raise _too_new(file, *version.args) from None
+            fact = f"{shown(file)} has format version {version}, and this fastai_guard reads up to version {VERSION}."
+            evidence, fix = (
+                {"folder": str(shown(self.path)), "version": version.args[0]},
+                "Upgrade fastai_guard to a newer release.",
+            )
+            raise GuardError(Finding("checkpoint-mismatch", "error", fact, evidence, fix)) from None
 
     def refresh(self) -> None:
         "Find out what is in the folder now."
