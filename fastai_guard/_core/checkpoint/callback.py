@@ -14,7 +14,6 @@ from typing import Literal
 from ..base.options import known_options_only, require_count, require_flag
 from .resuming import ResumeWatcher
 from .saving import SaveWatcher
-from .starting import FitInRun
 from ..fit.callback import SupervisingCallback, fit_replaced, reporter_of
 from ..fit.context import Fit
 from ..fit.watcher import Watcher
@@ -53,8 +52,7 @@ class CheckpointCB(SupervisingCallback):
     def _watchers(self, fit: Fit) -> list[Watcher]:
         if len(own_cbs(fit.learn, CheckpointCB)) > 1:
             raise ValueError("A fit takes one CheckpointCB. Remove the other: learn.remove_cb(CheckpointCB)")
-        resume = ResumeWatcher(FitInRun(fit, self, cleared_by=None if self.resume else self._token))
-        return [resume, SaveWatcher(resume)]
+        return [ResumeWatcher(fit, self, cleared_by=None if self.resume else self._token), SaveWatcher(fit)]
 
     def _bypassed(self) -> None:
         "Training from the start is wrong only if there is a run to go on with."

@@ -16,7 +16,7 @@ from fastai.losses import BaseLoss
 from fastai.torch_core import default_device
 from torch import nn
 
-from ..base.findings import Finding, listed
+from ..base.findings import fatal, listed, warning
 from ..base.reporter import say
 from fastai_guard._core.checkpoint.compare.changes import (
     SHAPING,
@@ -32,7 +32,6 @@ from .starting import FitInRun
 from .store import history
 from .store.folder import shown
 from ..fit.events import Phase, after_callbacks, before_callbacks
-from ..fit.watcher import Watcher
 from ..state.optimizers import copy_hypers, restore_hypers
 
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #10394877
@@ -40,23 +39,23 @@ def _load(in_run: FitInRun, checkpoint: LoadedCheckpoint, edits: list[Difference
     "Put the checkpoint's progress into the learner."
     progress, lost = in_run.progress, []
     progress.note_trained()
-    for rank in sorted({0, in_run.fit.ranks.rank}):
+    for rank in sorted({0, in_run.ranks.rank}):
         lost += restore_progress(progress.parts, checkpoint.states[rank], progress.trained, edits)
     if lost:
         message = f"Cannot restore {listed(lost, 3)}: the checkpoint has it, and this learner has not made it yet."
-        in_run.report(Finding("cannot-restore", "warning", message, {"state": lost}, "Make it in __init__."))
+        in_run.report(warning("cannot-restore", message, fix="Make it in __init__.", state=lost))
 
 
 def _load_into_fit(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
     "Load the checkpoint while the fit is under way."
-    fit, learn = in_run.fit, in_run.learn
+    learn = in_run.learn
     _load(in_run, checkpoint, in_run.differences)
-    rescale_gradients(learn, checkpoint.states[fit.ranks.rank])
+    rescale_gradients(learn, checkpoint.states[in_run.ranks.rank])
     for cb in learn.cbs:
         if isinstance(cb, Recorder):
             cb.start_epoch = time.time()
     history.align_recorder(learn, checkpoint.states[0].columns())
-    for watcher in fit.watchers:
+    for watcher in in_run.fit.watchers:
         if saved := checkpoint.header["watchers"].get(watcher.key):
             watcher.take_actions(saved)
 
@@ -75,42 +74,37 @@ def _pass_over(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
         restore_hypers(learn.opt, hypers)
     message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
     fix = f"To train again from the start, use another name, or CheckpointCB({fname!r}, resume=False)."
-    in_run.report(Finding("fit-already-done", "warning", message, {"file": str(file), "fit": run.standing.fit}, fix))
+    in_run.report_on_files(warning("fit-already-done", message, fix=fix, file=str(file), fit=run.standing.fit))
     changed = [d for d in among(in_run.differences, SHAPING) if d.name not in run.standing.accepted]
     if changed and run.fit_state is not FitState.BEHIND:
-        in_run.report(goes_on_with_changes(run.folder.path, fname, changed, passed_over=True))
+        in_run.report_on_files(goes_on_with_changes(run.folder.path, fname, changed, passed_over=True))
 
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #67171147
-class ResumeWatcher(Watcher):
+class ResumeWatcher(FitInRun):
     "Finds this fit's checkpoint, and goes on from it."
 
     order = Phase.RESUME
     passed_over = False
     already_trained = 0  # batches of this epoch that were trained before the checkpoint, until they have been drawn
 
-    def __init__(self, in_run: FitInRun) -> None:
-        super().__init__(in_run.fit)
-        self.in_run = in_run
-
     def start(self) -> None:
-        in_run = self.in_run
-        in_run.begin()
-        if not (checkpoint := in_run.checkpoint):
+        super().start()
+        if not (checkpoint := self.checkpoint):
             return
         header = checkpoint.header
-        self.passed_over = not in_run.run.resumes(header)
+        self.passed_over = not self.run.resumes(header)
         if self.passed_over:
-            return _pass_over(in_run, checkpoint)
+            return _pass_over(self, checkpoint)
         say(f"Resuming from {shown(checkpoint.file)}: epoch {header['epoch']}, after batch {header['batch']}.")
-        if changed := among(in_run.differences, WARNED):
-            in_run.report(goes_on_with_changes(in_run.run.folder.path, str(in_run.options.fname), changed))
+        if changed := among(self.differences, WARNED):
+            self.report_on_files(goes_on_with_changes(self.run.folder.path, str(self.options.fname), changed))
 
     def replaces_fit(self) -> bool:
         return self.passed_over
 
     def is_skipping_epoch(self) -> bool:
         "Whether the present epoch was over before the checkpoint."
-        return self.in_run.checkpoint is not None and self.learn.epoch < self.in_run.checkpoint.header["epoch"]
+        return self.checkpoint is not None and self.learn.epoch < self.checkpoint.header["epoch"]
 
     def muted(self, event: str) -> Sequence[Callback]:
         if event != "before_fit" and self.is_skipping_epoch():
@@ -119,17 +113,17 @@ class ResumeWatcher(Watcher):
 
     @after_callbacks("before_fit")
     def begin_fit(self) -> None:
-        self.in_run.progress.note_prepared()
-        if checkpoint := self.in_run.checkpoint:
+        self.progress.note_prepared()
+        if checkpoint := self.checkpoint:
             history.write_logs(self.learn, checkpoint.logs, checkpoint.states[0].columns())
 
     @before_callbacks("before_epoch")
     def enter_epoch(self) -> None:
         "Load once for the callbacks to see. If they have had these events before, what they do now is overwritten."
-        if (checkpoint := self.in_run.checkpoint) and not self.is_skipping_epoch():
-            _load_into_fit(self.in_run, checkpoint)
+        if (checkpoint := self.checkpoint) and not self.is_skipping_epoch():
+            _load_into_fit(self, checkpoint)
             if not checkpoint.header["entered"]:
-                self.in_run.checkpoint = None
+                self.checkpoint = None
 
     @after_callbacks("before_epoch")
     def skip_epoch(self) -> None:
@@ -138,23 +132,23 @@ class ResumeWatcher(Watcher):
 
     @after_callbacks("before_train")
     def begin_training(self) -> None:
-        progress = self.in_run.progress
-        if checkpoint := self.in_run.checkpoint:
+        progress = self.progress
+        if checkpoint := self.checkpoint:
             self.already_trained = checkpoint.header["batch"]
-            restore_progress(progress.parts, checkpoint.data_orders[self.fit.ranks.rank], progress.trained)
+            restore_progress(progress.parts, checkpoint.data_orders[self.ranks.rank], progress.trained)
         progress.note_data_order()
         self.note_drawn(0)
 
     def note_drawn(self, batches: int) -> None:
         "So many `batches` of the epoch have been drawn. If none is left to pass over, load the whole state."
-        if (checkpoint := self.in_run.checkpoint) and batches >= self.already_trained:
-            _load_into_fit(self.in_run, checkpoint)
-            self.in_run.checkpoint, self.already_trained = None, 0
+        if (checkpoint := self.checkpoint) and batches >= self.already_trained:
+            _load_into_fit(self, checkpoint)
+            self.checkpoint, self.already_trained = None, 0
 
     @before_callbacks("before_batch", "after_train")
     def require_arrival(self) -> None:
         "A loop that runs batches without `learn.one_batch` would train on the first batches twice."
         if batch := self.already_trained:
             message = f"This fit cannot resume after batch {batch}: that batch did not pass through learn.one_batch."
-            fix = f"CheckpointCB({str(self.in_run.options.fname)!r}, resume=False)  # starts afresh"
-            self.in_run.report(Finding("guard-bypassed", "error", message, {"method": "all_batches"}, fix))
+            fix = f"CheckpointCB({str(self.options.fname)!r}, resume=False)  # starts afresh"
+            raise self.reporter.error(fatal("guard-bypassed", message, fix=fix, method="all_batches"))

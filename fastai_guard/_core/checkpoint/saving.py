@@ -42,21 +42,21 @@ class SaveWatcher(Watcher):
     "Decides when this fit's checkpoints are written."
 
     order = Phase.SAVE
+    resume: ResumeWatcher
     signals = (signal.SIGTERM,)
     step = 0  # training batches in the whole run
     holding = False  # whether an interrupt must wait for the next boundary
     rollback_point: tuple[Boundary, PlainState] | None = None  # what a rollback does not restore, and the data order
     has_gone_back = diverged_on_all_ranks = False
 
-    def __init__(self, resume: ResumeWatcher) -> None:
-        super().__init__(resume.fit)
-        self.resume, self.in_run, self.way_back = resume, resume.in_run, WayBack(resume.fit)
+    def __post_init__(self) -> None:
+        self.way_back = WayBack(self.fit)
 
     # Counting steps
 
     @before_callbacks("before_fit")
     def begin_fit(self) -> None:
-        self.writer, self.last_written = Writer(self.in_run), time.monotonic()
+        self.writer, self.last_written = Writer(self.resume), time.monotonic()
         self.step, self.workers = self.writer.step, WorkerDeaths(self.fit.interrupts)
         self.fit.exits.enter_context(self.workers)
         self.fit.exits.callback(delattr, self, "workers")  # which knows this watcher
@@ -78,7 +78,7 @@ class SaveWatcher(Watcher):
     @after_callbacks("before_train")
     def begin_training(self, batch: int = 0) -> None:
         "Training begins, or goes on, with `batch` batches of the epoch done, unless a checkpoint is still ahead."
-        if self.in_run.checkpoint:
+        if self.resume.checkpoint:
             return
         writer, is_due, self.holding, self.has_gone_back = self.writer, self.has_gone_back, True, False
         if is_due:
@@ -100,7 +100,7 @@ class SaveWatcher(Watcher):
     @after_callbacks("after_batch")
     def end_batch(self) -> None:
         if self.learn.training:
-            steps, seconds = self.in_run.options.every_steps, self.in_run.options.every_seconds
+            steps, seconds = self.resume.options.every_steps, self.resume.options.every_seconds
             is_late = seconds is not None and time.monotonic() - self.last_written >= seconds
             self.reach_boundary(self.learn.iter + 1, is_due=is_late or bool(steps and self.step % steps == 0))
 
@@ -113,7 +113,7 @@ class SaveWatcher(Watcher):
             self.writer.write(position, log_sizes(self.learn))
             self.last_written = time.monotonic()
         self.way_back.set(position)
-        self.holding = self.fit.ranks.size > 1
+        self.holding = self.ranks.size > 1
         if is_asked:
             interrupts.release()
         self.workers.release()
@@ -132,7 +132,7 @@ class SaveWatcher(Watcher):
         return True
 
     def delays_errors(self) -> bool:
-        return self.fit.ranks.size == 1
+        return self.ranks.size == 1
 
     @after_callbacks("before_backward")
     def hold_for_gradients(self) -> None:
@@ -158,7 +158,7 @@ class SaveWatcher(Watcher):
     def interrupted(self, error: BaseException) -> None:
         self.diverged_on_all_ranks = isinstance(error, GuardError) and error.code == "diverged"
         is_impatient = isinstance(error, KeyboardInterrupt) and self.holding
-        if not self.way_back.latest or self.fit.ranks.size > 1 or is_impatient or self.step <= self.writer.step:
+        if not self.way_back.latest or self.ranks.size > 1 or is_impatient or self.step <= self.writer.step:
             return
         if self.reporter.guards and (self.diverged_on_all_ranks or self.writer.not_finite()):  # the guard takes over
             return
@@ -175,15 +175,15 @@ class SaveWatcher(Watcher):
             roots = [learn.metrics, vars(learn).get("scaler"), *filter(keeps_history, learn.cbs)]
             if position["entered"]:  # the guard's first copy may be from before a resume's load
                 roots.append(learn.dls)
-            self.rollback_point = Boundary(learn, roots).set(position), self.in_run.progress.data_order
+            self.rollback_point = Boundary(learn, roots).set(position), self.resume.progress.data_order
 
     def rollback_renewed(self) -> None:
         self.keep_rollback_point(self.position(0, entered=False))
 
     def rolled_back(self) -> None:
-        if not self.rollback_point or (self.fit.ranks.size > 1 and not self.diverged_on_all_ranks):
+        if not self.rollback_point or (self.ranks.size > 1 and not self.diverged_on_all_ranks):
             return
-        boundary, self.in_run.progress.data_order = self.rollback_point
+        boundary, self.resume.progress.data_order = self.rollback_point
         if boundary.position["step"] > self.writer.first_step:
             with back_at(boundary):
                 self.writer.write(boundary.position, boundary.logs)

@@ -14,7 +14,7 @@ from typing import Any, Literal, Protocol
 from fastai.learner import Learner
 
 from ..base.digests import short_hash
-from ..base.findings import Finding, GuardError, listed
+from ..base.findings import Finding, GuardError, fatal, listed
 from ..base.reporter import say
 from ..base.wording import is_out_of_memory
 from fastai_guard._core.checkpoint.compare.changes import (
@@ -43,6 +43,7 @@ from fastai_guard._core.checkpoint.store.folder import (
 )
 from ..fit.context import Fit
 from ..fit.files import LOADED_FROM, SavedFiles, saved_files
+from ..fit.watcher import Watcher
 from ..state import network
 
 # %% ../../../nbs/core/checkpoint/starting.ipynb #9807e754
@@ -72,7 +73,7 @@ def _refuse_a_copy(learn: Learner, path: Path, fname: str | os.PathLike) -> None
     if _hash_of(path) in vars(learn).get(_FOLDERS, ()):
         message = f"This learner is a copy of one that has its checkpoints in {shown(path)}, and two cannot share them."
         fix = f"learn.remove_cb(CheckpointCB).add_cb(CheckpointCB({f'{fname}-copy'!r}))  # on the copy"
-        raise GuardError(Finding("checkpoint-mismatch", "error", message, {"folder": str(shown(path))}, fix))
+        raise GuardError(fatal("checkpoint-mismatch", message, fix=fix, folder=str(shown(path))))
 
 # %% ../../../nbs/core/checkpoint/starting.ipynb #669bc012
 class Options(Protocol):
@@ -114,17 +115,18 @@ def search(learn: Learner, run: Run, options: Options, present: FitSetup) -> Out
     return checkpoint, found, list(set_damaged_aside(folder))
 
 # %% ../../../nbs/core/checkpoint/starting.ipynb #1299e0da
-class FitInRun:
-    "One fit's run, its setup and progress, and the checkpoint that it goes on from."
+class FitInRun(Watcher):
+    "Finds one fit's run, its setup and progress, and the checkpoint that it goes on from."
 
     checkpoint: LoadedCheckpoint | None  # until it has been loaded
     differences: list[Difference]  # from that checkpoint
 
     def __init__(self, fit: Fit, options: Options, cleared_by: object) -> None:
         "`cleared_by` stands for the callback, if it has `resume=False`: it clears the folder once for each learner."
-        self.fit, self.learn, self.options, self.cleared_by = fit, fit.learn, options, cleared_by
+        super().__init__(fit)
+        self.options, self.cleared_by = options, cleared_by
 
-    def begin(self) -> None:
+    def start(self) -> None:
         "Find the fit's place in its run, or raise."
         fit, learn = self.fit, self.learn
         try:
@@ -141,24 +143,24 @@ class FitInRun:
         self.setup = FitSetup(identity=self.identity(), items=items, settings=self.progress.settings)
         outcome = None if fit.ranks.rank else _lock_and_search(self, clears)
         (self.checkpoint, self.differences, findings), run.standing = fit.ranks.share((outcome, run.standing))
-        self.report(*findings)
+        self.report_on_files(*findings)
         run.cleared_by = self.cleared_by or run.cleared_by
         _take_over(self)
         fit.exits.push(self._end)
 
     def identity(self) -> dict[str, object]:
         "The fit's identity, as the learner is now."
-        identity = identify(self.learn, self.fit.arguments, self.fit.ranks.size)
+        identity = identify(self.learn, self.fit.arguments, self.ranks.size)
         return identity | {"weights loaded from": self.run.loaded_from}
 
-    def report(self, *findings: Finding) -> None:
+    def report_on_files(self, *findings: Finding) -> None:
         "Report `findings` about this run's files, with absolute paths in the evidence if the user gave the folder so."
         if Path(self.learn.path, self.learn.model_dir, self.options.fname).is_absolute():
             for evidence in (finding.evidence for finding in findings):
                 evidence |= {key: os.path.abspath(evidence[key]) for key in ("file", "folder") if key in evidence}
         if any(finding.severity == "error" for finding in findings):  # `ignore` does not apply to these
-            raise self.fit.reporter.error(*findings)
-        self.fit.reporter.report(findings)
+            raise self.reporter.error(*findings)
+        self.report(*findings)
 
     def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         run = self.run
@@ -166,7 +168,7 @@ class FitInRun:
             return run.note_finished()
         findings = error.findings if isinstance(error, GuardError) else []
         code = findings[0].code if findings else "out-of-memory" if is_out_of_memory(error) else None
-        if code and not self.fit.ranks.rank and run.folder.headers:
+        if code and not self.ranks.rank and run.folder.headers:
             note_failure(run.folder, code)
         with suppress(RuntimeError, MemoryError):
             self.progress.note_trained()
@@ -193,8 +195,8 @@ def _take_over(in_run: FitInRun) -> None:
     learn, run, checkpoint = in_run.learn, in_run.run, in_run.checkpoint
     if raised := run.standing.abandoned.get(run.standing.fit):
         run.note_finished()
-        again = "\nthis is what the fit raised in an earlier run; it was not run again"
-        in_run.report(*(Finding(code, "error", text + again, {}, fix) for code, text, fix in raised))
+        again = "this is what the fit raised in an earlier run; it was not run again"
+        raise in_run.reporter.error(*(fatal(code, text, again, fix=fix) for code, text, fix in raised))
     vars(learn)[_FOLDERS] = tuple({*vars(learn).get(_FOLDERS, ()), _hash_of(run.folder.path)})
     files = saved_files.setdefault(learn, SavedFiles())
     files.of_this_fit = dict(checkpoint.header["saved_files"]) if checkpoint else {}
@@ -202,6 +204,6 @@ def _take_over(in_run: FitInRun) -> None:
     if checkpoint:
         identity, saved = in_run.setup["identity"], checkpoint.header["identity"]  # a live learner's own has moved on
         identity |= {key: saved[key] for key in identity if key in saved}
-        in_run.progress.trained |= checkpoint.states[in_run.fit.ranks.rank].trained
+        in_run.progress.trained |= checkpoint.states[in_run.ranks.rank].trained
         if not checkpoint.header["finished"]:
             run.standing.accepted |= {d.name: d.present for d in among(in_run.differences, WARNED)}

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...base.findings import Finding, listed
+from ...base.findings import Finding, listed, warning
 from ..format.contents import FitSetup
 from ..store.folder import shown
 from ...items.fingerprint import ItemChange, item_change
@@ -121,12 +121,11 @@ def in_words(difference: Difference) -> str:
 _MOST_LINES = 6
 
 
-def _finding(folder: Path, found: list[Difference], fix: str, fact: str, *notes: str) -> Finding:
+def _finding(folder: Path, found: list[Difference], fix: str, fact: str, note: str = "") -> Finding:
     "A warning that states a `fact`, and then what differs."
-    more = [f"and {len(found) - _MOST_LINES} more"] if len(found) > _MOST_LINES else []
-    evidence = {"folder": str(shown(folder)), "differs": [readable_path(difference.name) for difference in found]}
-    message = "\n".join([fact, *map(in_words, found[:_MOST_LINES]), *more, *notes])
-    return Finding("checkpoint-changed", "warning", message, evidence, fix)
+    more = f"and {len(found) - _MOST_LINES} more" if len(found) > _MOST_LINES else ""
+    lines, differs = map(in_words, found[:_MOST_LINES]), [readable_path(difference.name) for difference in found]
+    return warning("checkpoint-changed", fact, *lines, more, note, fix=fix, folder=str(shown(folder)), differs=differs)
 
 # %% ../../../../nbs/core/checkpoint/compare/changes.ipynb #022140bf
 _ADVICE = {

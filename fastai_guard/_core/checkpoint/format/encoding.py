@@ -25,8 +25,17 @@ from ...base.origins import FRAMEWORKS
 from ...base.tensors import has_values, is_finite, stored
 from ...base.upstream import MODULE_PLUMBING
 from ...state.generators import GENERATORS, GeneratorState, state_of
-from ...state.graph import BY_REFERENCE, SHORT, Data, Zone, has_parts, is_log, is_state, scratch_fields
-from ...state.objects import LOADERS, fields, has_contents, is_open, per_class
+from fastai_guard._core.state.graph import (
+    BY_REFERENCE,
+    SHORT,
+    DataZone,
+    Zone,
+    has_parts,
+    is_log,
+    is_state,
+    scratch_fields,
+)
+from ...state.objects import CONTAINERS, LOADERS, fields, has_contents, is_open, per_class
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #5d1ece5a
 Slot = dict[str, Any] | None | bool | int | float | str
@@ -118,13 +127,13 @@ class Encoder:
     def __init__(
         self,
         home: torch.device,  # Where the model is
-        data: Data | None = None,  # Tells what belongs to the datasets
+        data: DataZone | None = None,  # Tells what belongs to the datasets
         skip: Iterable[Any] = (),  # Objects to leave out
         earlier: dict[str, Node] | None = None,  # Nodes whose long lists are shared, where they have not changed
         progress: Container[str] = (),  # Paths that are known to have changed, and so need no digest
         members: list[Member] | None = None,  # A list to add each attribute and item to
     ) -> None:
-        self.home, self.data, self.skip, self.earlier = home, data or Data(()), set(map(id, skip)), earlier or {}
+        self.home, self.data, self.skip, self.earlier = home, data or DataZone(()), set(map(id, skip)), earlier or {}
         self.progress, self.members = progress, members
         self.roots: dict[str, Slot] = {}
         self.nodes: dict[str, Node] = {}
@@ -147,7 +156,7 @@ _ENCODED_AS: dict[str, tuple[type, ...]] = {
     "generator": (GeneratorState, *GENERATORS),
     "scaler": (torch.amp.GradScaler,),
     "small": (tuple, slice, range, np.generic, PurePath, bytes),
-    "container": (dict, list, set, deque),
+    "container": CONTAINERS,
     "nothing": (torch.autocast, Enum),
 }
 

@@ -22,7 +22,7 @@ from ..format.encoding import Encoder
 from ...state import network
 from ...state.callbacks import OwnCallback
 from ...state.generators import global_generators
-from ...state.graph import Data, datasets
+from ...state.graph import DataZone, datasets
 from ...state.optimizers import held
 
 # %% ../../../../nbs/core/checkpoint/progress/parts.ipynb #f949b102
@@ -59,7 +59,7 @@ class Parts:
 
     def __init__(self, learn: Learner) -> None:
         self.learn, self.loss, self.loaders = learn, network.users_loss(learn), list(learn.dls.loaders)
-        self.datasets = Data(datasets(learn))
+        self.datasets = DataZone(datasets(learn))
 
     def data(self) -> dict[str, Any]:
         "The parts that decide which batches come next."

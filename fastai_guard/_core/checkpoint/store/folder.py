@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 
 from ...base.errors import error_text
 from ...base.files import remove
-from ...base.findings import Finding, GuardError
+from ...base.findings import Finding, GuardError, fatal, warning
 from fastai_guard._core.checkpoint.format.contents import (
     Header,
     LoadedCheckpoint,
@@ -38,26 +38,26 @@ def shown(path: Path) -> Path:
 
 def lock(folder: Path, exits: ExitStack) -> list[Finding]:
     "Keep other runs out of `folder` until `exits` is closed. Returns a warning if that cannot be done."
-    evidence = {"folder": str(shown(folder))}
+    name = str(shown(folder))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         exits.enter_context(FileLock(folder / ".lock", timeout=0))
     except Timeout:
-        fact = f"Another run is using {shown(folder)} right now."
+        fact = f"Another run is using {name} right now."
         fix = "Stop the other run, or give this one another name."
-        raise GuardError(Finding("checkpoint-mismatch", "error", fact, evidence, fix)) from None
+        raise GuardError(fatal("checkpoint-mismatch", fact, fix=fix, folder=name)) from None
     except (OSError, NotImplementedError) as error:
         if os.access(folder, os.W_OK):
-            fact = f"{shown(folder)} could not be locked, so a second run would not be kept out.\n{error_text(error)}"
+            fact = f"{name} could not be locked, so a second run would not be kept out."
             fix = "Run only one script at a time with this folder, or use a folder on a local disk."
-            return [Finding("checkpoint-failed", "warning", fact, evidence, fix)]
+            return [warning("checkpoint-failed", fact, error_text(error), fix=fix, folder=name)]
     return []
 
 # %% ../../../../nbs/core/checkpoint/store/folder.ipynb #5f59e098
 def _unreadable(path: Path, why: object) -> GuardError:
     message = f"{shown(path)} could not be read: {why}\nthe files are left as they are, and nothing was trained"
     fix = "Check the drive, the file's permissions and the free memory. Then run again."
-    return GuardError(Finding("checkpoint-failed", "error", message, {"file": str(shown(path))}, fix))
+    return GuardError(fatal("checkpoint-failed", message, fix=fix, file=str(shown(path))))
 
 # %% ../../../../nbs/core/checkpoint/store/folder.ipynb #4ce1b688
 _OUR_NAMES = re.compile(r"[0-9]{9,}(\.pth|-[0-9a-f]+\.constants)")
@@ -112,11 +112,10 @@ class Folder:
             raise _unreadable(file, why) from why.__cause__
         except TooNew as version:
             fact = f"{shown(file)} has format version {version}, and this fastai_guard reads up to version {VERSION}."
-            evidence, fix = (
-                {"folder": str(shown(self.path)), "version": version.args[0]},
-                "Upgrade fastai_guard to a newer release.",
-            )
-            raise GuardError(Finding("checkpoint-mismatch", "error", fact, evidence, fix)) from None
+            fix, folder = "Upgrade fastai_guard to a newer release.", str(shown(self.path))
+            raise GuardError(
+                fatal("checkpoint-mismatch", fact, fix=fix, folder=folder, version=version.args[0])
+            ) from None
 
     def refresh(self) -> None:
         "Find out what is in the folder now."
@@ -155,14 +154,12 @@ def set_damaged_aside(folder: Folder) -> Iterator[Finding]:
             why += f"\nit has been renamed to {file.rename(_free_name(file, '.damaged')).name}"
         message = f"{shown(file)} is damaged, so the checkpoint before it is used, if there is one.\n{why}"
         fix = "Check the disk; keep=3 or more leaves more to fall back on."
-        yield Finding("checkpoint-damaged", "warning", message, {"file": str(shown(file))}, fix)
+        yield warning("checkpoint-damaged", message, fix=fix, file=str(shown(file)))
     for file in sorted(folder.foreign):
         message = (
             f"{shown(file)} has the name of a checkpoint, but CheckpointCB did not write it, and will not touch it."
         )
-        yield Finding(
-            "checkpoint-damaged", "warning", message, {"file": str(shown(file))}, "Move it to another folder."
-        )
+        yield warning("checkpoint-damaged", message, fix="Move it to another folder.", file=str(shown(file)))
 
 # %% ../../../../nbs/core/checkpoint/store/folder.ipynb #7b6e911c
 def _our_files(folder: Path) -> Iterator[Path]:
@@ -186,9 +183,7 @@ def set_aside(folder: Folder, from_fit: int = 0) -> Path | None:
     except (OSError, Unreadable) as error:
         message = f"The checkpoints in {shown(folder.path)} could not be moved out of the way: {error_text(error)}"
         fix = "Give this run another name, or move the folder yourself."
-        raise GuardError(
-            Finding("checkpoint-failed", "error", message, {"folder": str(shown(folder.path))}, fix)
-        ) from error
+        raise GuardError(fatal("checkpoint-failed", message, fix=fix, folder=str(shown(folder.path)))) from error
     note_failure(folder, None)
     folder.refresh()
     return old

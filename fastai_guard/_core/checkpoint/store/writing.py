@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ...base.digests import short_hash, stored_digest
 from ...base.errors import error_text
-from ...base.findings import Finding, listed
+from ...base.findings import Finding, listed, warning
 from ...base.reporter import say
 from ...base.tensors import has_values, is_lazy_module, nonfinite, stored, tensors_in
 from ...base.upstream import plain_tensor_calls, unwrap
@@ -28,8 +28,7 @@ from ..starting import FitInRun
 from .files import save
 from .folder import Folder, add_checkpoint, prune, shown
 from .history import LogSizes, read_logs
-from ...checks.moments import Inspection
-from ...checks.nonfinite import numerics
+from ...checks.nonfinite.numerics import damaged_tensors
 from ...fit.files import saved_files
 from ...state import network, optimizers
 from ...state.callbacks import OwnCallback, scales_loss
@@ -73,7 +72,7 @@ class Built:
                 f"A checkpoint cannot restore {listed(new, 3)}: training has changed it, and it is not plain data."
             )
             fix = "Change it between fits, not in one; or keep such state in tensors, numbers, lists and dicts."
-            yield Finding("cannot-restore", "warning", message, {"state": new}, fix)
+            yield warning("cannot-restore", message, fix=fix, state=new)
 
 # %% ../../../../nbs/core/checkpoint/store/writing.ipynb #c1f84484
 LEAST_BYTES = 2**20  # less than this is not worth a second file
@@ -131,8 +130,7 @@ class Writer:
         if checkpoint := in_run.checkpoint:
             self.step, self.constants = checkpoint.header["step"], checkpoint.header["constants"]
         self.built.note(self.learn, {})
-        damaged = {name for f in numerics.damaged_weights(Inspection(self.learn)) for name in f.evidence["tensors"]}
-        self.on_purpose = set(nonfinite(network.weights(self.learn))) - damaged  # masks and observers
+        self.on_purpose = set(nonfinite(network.weights(self.learn))) - set(damaged_tensors(self.learn))  # masks, say
         self.packed_order: tuple[PlainState, int, Packed] | None = None
 
     def begin_training(self) -> None:
@@ -144,7 +142,7 @@ class Writer:
     def warn(self, step: int, why: str, fix: str) -> None:
         "Report that no checkpoint was written at `step`."
         message = f"No checkpoint was written at step {step}: {why}.\nthe older files stay as they are"
-        self.fit.reporter.report([Finding("checkpoint-failed", "warning", message, {"step": step}, fix)])
+        self.in_run.report(warning("checkpoint-failed", message, fix=fix, step=step))
 
     def not_finite(self) -> list[str]:
         "The names of what holds a NaN or an infinity, and would make a checkpoint useless."
