@@ -375,7 +375,7 @@ def test_a_sample_that_cannot_be_copied_does_not_end_the_fit(monkeypatch):
     def no_room(xb):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
-    monkeypatch.setattr("fastai_guard._core.guard.moments.items.sample_of", no_room)
+    monkeypatch.setattr("fastai_guard._core.guard.moments.items.input_sample", no_room)
     learn = start(on_table, patient_table())
     learn.fit(1)
     [finding] = learn.guard.findings

@@ -10,9 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
 
-import torch
 from fastai.callback.progress import ProgressCallback
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore.basics import patch
 
@@ -20,27 +18,28 @@ from ..base.findings import counted, listed
 from ..base.report import Report
 from ..checks.data.classes import Classes
 from ..checks.data.every_item import AllItems, traceback_line
-from ..checks.data.scan import Scan, fill, why_not_scanned
+from ..checks.data.scan import ItemNotes, fill, why_not_scanned
 from .collector import Collector, unexplained
 from ..fit.callback import guards_of
 from ..items.names import Loader
-from ..items.positions import split_of
 from ..items.showing import drawers
+from ..items.sources import Source, source_of
 
 # %% ../../../nbs/core/diagnosis/check_data.ipynb #dc857ee7
-def _chosen(learn: Learner, dl: Loader | None) -> list[tuple[str, Loader]]:
+def _chosen(learn: Learner, dl: Loader | None) -> list[Source]:
     if dl is None or dl is learn.dls:
-        return list(zip(chain(["training", "validation"], repeat("test")), learn.dls.loaders, strict=False))
-    if not isinstance(dl, DataLoader | torch.utils.data.DataLoader):
+        return list(map(source_of, learn.dls.loaders, repeat(learn), chain(["training", "validation"], repeat("test"))))
+    if not (source := source_of(dl, learn)).is_loader:
         hint = "For new files or rows, pass learn.dls.test_dl(items)."
         raise TypeError(f"check_data takes one DataLoader, and got a {type(dl).__name__}. {hint}")
-    return [(split_of(learn, dl), dl)]
+    return [source]
 
 # %% ../../../nbs/core/diagnosis/check_data.ipynb #26b91980
-def _scope(scans: Sequence[Scan], skipped: Sequence[str], classes: Classes, ignored: Iterable[str]) -> list[str]:
-    counts = [counted(scan.n_read, f"{scan.split} item") for scan in scans]
-    stopped = [scan for scan in scans if scan.n_read < scan.n_items]
-    left_out = [*skipped, *(f"the other {s.n_items - s.n_read} {s.split} items, as reading stopped" for s in stopped)]
+def _scope(read: Sequence[ItemNotes], left_out: list[str], classes: Classes, ignored: Iterable[str]) -> list[str]:
+    counts = [counted(notes.n_read, f"{notes.source.split} item") for notes in read]
+    for notes in read:
+        if n_unread := notes.source.n_items - notes.n_read:
+            left_out.append(f"the other {n_unread} {notes.source.split} items, as reading stopped")
     if classes.has_met_labels and not classes.has_judged:
         left_out.append("whether each label has a class, as the loss or the model does not show how many there are")
     lines = [f"Checked: {', '.join(counts) or 'no items'}.", *(f"Not checked: {what}." for what in left_out)]
@@ -55,16 +54,18 @@ def check_data(
     "Read every item once, and report each that would stop or spoil a fit. Nothing is changed."
     collector, classes = Collector(guards_of(self)), Classes(self)
     show_bar = any(isinstance(cb, ProgressCallback) for cb in self.cbs)
-    scans, skipped = list[Scan](), list[str]()
-    for split, loader in _chosen(self, dl):
-        if reason := why_not_scanned(loader):
-            skipped.append(f"the {split} loader, as {reason}")
+    read, left_out = list[ItemNotes](), list[str]()
+    for source in _chosen(self, dl):
+        if reason := why_not_scanned(source):
+            left_out.append(f"the {source.split} loader, as {reason}")
             continue
-        scans.append(Scan(self, loader, split, classes))
+        read.append(notes := ItemNotes(source, classes))
         try:
-            fill(scans[-1], show_bar)
+            fill(notes, show_bar)
         except Exception as error:  # not of one item: a batch transform has failed, or a worker has died
-            collector.record([replace(unexplained(error), fix=traceback_line(split))])
-    collector.check(AllItems(self, scans))
-    scope = _scope(scans, skipped, classes, collector.ignore)
-    return Report(collector.findings(), scope=scope, drawers=drawers({scan.split: scan.loader for scan in scans}))
+            collector.record([replace(unexplained(error), fix=traceback_line(source.split))])
+    collector.check(AllItems(self, read))
+    loaders = {notes.source.split: notes.source.loader for notes in read}
+    return Report(
+        collector.findings(), scope=_scope(read, left_out, classes, collector.ignore), drawers=drawers(loaders)
+    )

@@ -7,21 +7,24 @@ __all__ = ['ROW_VALUES', 'MOST_VALUES', 'MOST_OBJECTS', 'per_row', 'spaced', 'fe
            'ItemChange', 'item_change']
 
 # %% ../../../nbs/core/items/fingerprint.ipynb #4ce319d3
-import hashlib
 import random
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 import pandas as pd
 import torch
+from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..base.digests import short_hash
+from ..base.errors import error_text
 from ..base.tensors import stored
-from .positions import length
+from .names import dataset_of
+from .sources import length
 from ..state.generators import GENERATORS, no_draws
 from ..state.graph import SHORT, walk
 from ..state.objects import fields, is_open
@@ -56,10 +59,11 @@ def spaced(n: int, most: int) -> range:
     return range(0, n, -(-n // most) or 1)
 
 
-def fetched(dataset: Any, n: int) -> list[Any]:
-    "A few items of `dataset`, drawn with fixed seeds. There are none if they would differ from run to run."
+def fetched(dataset: Any, n: int, tell: Callable[[str], object] = noop) -> list[Any]:
+    "A few items of `dataset`, drawn with fixed seeds. If there are none to compare, `tell` is given the reason."
     found = list(walk([dataset], [dataset]))
     if any(isinstance(thing, GENERATORS) for thing, _ in found):  # its own may be unseeded
+        tell("the dataset has a random generator of its own")
         return []
     undo = remember_all(found)
     try:
@@ -67,12 +71,13 @@ def fetched(dataset: Any, n: int) -> list[Any]:
             for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
                 seed(0)
             return [dataset[index] for index in spaced(n, 16)]
-    except Exception:  # it cannot be indexed; if an item is broken, the fit will say so
+    except Exception as error:  # it cannot be indexed, or an item is broken
+        tell(f"reading an item raised {error_text(error)}")
         return []
     finally:
         undo()
 
-
+# %% ../../../nbs/core/items/fingerprint.ipynb #4d569d10
 def sampled(sampler: Any) -> Any:
     "The indices that a PyTorch loader's sampler holds, if it has any."
     if sampler is None or isinstance(sampler, (*_PER_ROW, L)):
@@ -120,7 +125,7 @@ def _text(value: Any) -> str:
         flat = stored(value).reshape(-1)
         return _text(flat[:: spaced(len(flat), ROW_VALUES).step].cpu().to(torch.cfloat).numpy())
     if hasattr(type(value), "__array_interface__") and (array := np.asarray(value)).dtype != object:  # or an image
-        return hashlib.sha256(array.flat[:: spaced(array.size, ROW_VALUES).step].tobytes()).hexdigest()
+        return short_hash(array.flat[:: spaced(array.size, ROW_VALUES).step].tobytes(), 64)
     parts = list(value.items()) if isinstance(value, dict) else value
     if isinstance(parts, list | tuple | range | L | np.ndarray):
         return ",".join(_text(parts[n]) for n in spaced(len(parts), ROW_VALUES))
@@ -148,11 +153,12 @@ class Fingerprint(TypedDict):
 
     rows: int
     columns: dict[str, list[int]]  # for each, a hash of its rows in order, and the sum of their hashes
+    unread: str  # Why nothing but the number of items is known, if that is so. Older checkpoints lack it
 
 
-def _columns(dataset: Any, n: int) -> Iterator[tuple[str, Any]]:
-    collections = {id(rows): rows for rows in per_row(dataset, n)}.values() or [fetched(dataset, n)]
-    used = [name for key in ("cat_names", "cont_names", "y_names") for name in L(fields(dataset).get(key))]
+def _columns(dataset: Any, n: int, tell: Callable[[str], object]) -> Iterator[tuple[str, Any]]:
+    collections = {id(rows): rows for rows in per_row(dataset, n)}.values() or [fetched(dataset, n, tell)]
+    used = {name for key in ("cat_names", "cont_names", "y_names") for name in L(fields(dataset).get(key))}
     for number, rows in enumerate(collections):
         if isinstance(rows, pd.DataFrame):
             yield f"{number} index", rows.index
@@ -165,11 +171,11 @@ def _columns(dataset: Any, n: int) -> Iterator[tuple[str, Any]]:
 
 def fingerprint(loader: Any) -> Fingerprint:
     "The `Fingerprint` of the items that `loader` draws from."
-    dataset = getattr(loader, "dataset", loader)
+    dataset, reasons = dataset_of(loader), list[str]()
     n, indices = length(dataset) or 0, sampled(fields(loader).get("batch_sampler"))
-    hashes = ((name, _row_hashes(rows)) for name, rows in [*_columns(dataset, n), ("sampler", indices)])
+    hashes = ((name, _row_hashes(rows)) for name, rows in [*_columns(dataset, n, reasons.append), ("sampler", indices)])
     columns = {name: [zlib.crc32(rows.data), int(rows.sum())] for name, rows in hashes}
-    return {"rows": len(indices) or n, "columns": columns}
+    return {"rows": len(indices) or n, "columns": columns, "unread": "".join(reasons)}
 
 # %% ../../../nbs/core/items/fingerprint.ipynb #7b8c352d
 class ItemChange(NamedTuple):

@@ -18,6 +18,9 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from fasttransform import Pipeline
 
+from .names import dataset_of
+from .sources import loaders_of
+from .tables import Table, statistics, table_of
 from ..state.objects import fields
 
 # %% ../../../nbs/core/items/preparation.ipynb #07bb6186
@@ -48,9 +51,9 @@ _ROLES = {
 }
 
 
-def _transforms(loader: Any) -> list[Any]:
-    dataset = getattr(loader, "dataset", None)
-    pipelines = [fields(dataset).get("procs"), *(vars(items).get("tfms") for items in fields(dataset).get("tls", ()))]
+def _transforms(loader: object) -> list[Any]:
+    held = fields(dataset_of(loader))
+    pipelines = [held.get("procs"), *(vars(items).get("tfms") for items in held.get("tls", ()))]
     pipelines += [fields(loader).get(stage) for stage in ("after_item", "after_batch")]
     return [tfm for pipeline in pipelines if isinstance(pipeline, Pipeline) for tfm in pipeline.fs]
 
@@ -72,30 +75,18 @@ UNSCALED: Scale = [[0.0], [1.0]]
 IMAGES = "the images"
 
 
-def _scales(loader: Any, transforms: list[Any]) -> dict[str, Scale]:
+def _scales(table: Table | None, transforms: list[Any]) -> dict[str, Scale]:
     found = {IMAGES: UNSCALED} if any(isinstance(tfm, IntToFloatTensor) for tfm in transforms) else {}
-    columns = fields(getattr(loader, "dataset", None)).get("cont_names") or ()
-    found |= {f"column {column!r}": UNSCALED for column in columns}
+    if table is not None:
+        found |= {f"column {name!r}": [[mean], [std]] for name, (mean, std) in statistics(table).items()}
     for own in (fields(tfm) for tfm in transforms if isinstance(tfm, Normalize)):
-        if "means" in own:
-            found |= {
-                f"column {name!r}": [[float(mean)], [float(own["stds"][name])]] for name, mean in own["means"].items()
-            }
-        elif own.get("mean") is not None and own.get("std") is not None:
-            found[IMAGES] = [v.tolist() for v in np.broadcast_arrays(*(_values(own[key]) for key in ("mean", "std")))]
+        if own.get("mean") is not None and own.get("std") is not None:
+            values = (torch.as_tensor(own[key]).flatten().tolist() for key in ("mean", "std"))
+            found[IMAGES] = [each.tolist() for each in np.broadcast_arrays(*values)]
     return found
-
-
-def _values(statistic: Any) -> list[float]:
-    return torch.as_tensor(statistic).flatten().tolist()
 
 # %% ../../../nbs/core/items/preparation.ipynb #af839ab2
 COLUMN_ORDER = "continuous columns"
-
-
-def _column_order(loader: Any) -> dict[str, Vocab]:
-    columns = fields(getattr(loader, "dataset", None)).get("cont_names")
-    return {COLUMN_ORDER: _vocab(columns)} if columns else {}
 
 
 class Preparation(TypedDict):
@@ -107,6 +98,7 @@ class Preparation(TypedDict):
 
 def preparation(learn: Learner) -> Preparation:
     "The preparation of the training data. It is empty for loaders that are not built from fastai's transforms."
-    loader = next(iter(getattr(learn.dls, "loaders", ())), None)
-    transforms = _transforms(loader)
-    return {"vocabs": _vocabs(transforms) | _column_order(loader), "scales": _scales(loader, transforms)}
+    loader = loaders_of(learn).get("training")
+    transforms, table = _transforms(loader), table_of(loader)
+    order = {COLUMN_ORDER: _vocab(table.cont_names)} if table is not None and table.cont_names else {}
+    return {"vocabs": _vocabs(transforms) | order, "scales": _scales(table, transforms)}

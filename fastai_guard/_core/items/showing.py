@@ -8,8 +8,9 @@ __all__ = ['IMAGES_IN_A_ROW', 'INCHES', 'draw_items', 'drawers']
 # %% ../../../nbs/core/items/showing.ipynb #80160d62
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from operator import eq
 from typing import Any
 
 import pandas as pd
@@ -17,74 +18,60 @@ from fastai.data.core import TfmdDL
 from fastai.torch_core import TensorImageBase, display_df, subplots
 from PIL.Image import Image
 
-from .names import Loader, Name, named
-from .reading import is_indexed, is_language_model, read_batch, reading
-from .tables import input_columns, table_of, target_columns
+from .names import Loader, Name
+from .sources import Source, source_of
+from .tables import used_columns
 
 # %% ../../../nbs/core/items/showing.ipynb #8b499571
 def _show_rows(table: Any, rows: pd.DataFrame) -> None:
     chosen = table.items.iloc[rows["position"]]
-    columns = list(dict.fromkeys(input_columns(table) + target_columns(table)))
     padded = chosen.assign(**{name: 0 for name in table.y_names if name not in chosen})  # a test set has no targets
-    display_df(table.new(padded).decode().items[columns])
+    display_df(table.new(padded).decode().items[used_columns(table)])
 
 # %% ../../../nbs/core/items/showing.ipynb #09ea2aab
 IMAGES_IN_A_ROW = 3
 INCHES = 3
 
 
-def _show_images(loader: TfmdDL, batches: Mapping[Name, Any]) -> None:
-    n_columns = min(len(batches), IMAGES_IN_A_ROW)
-    n_rows = math.ceil(len(batches) / n_columns)
+def _show_images(names: list[Name], samples: Iterable[Any]) -> None:
+    n_columns = min(len(names), IMAGES_IN_A_ROW)
+    n_rows = math.ceil(len(names) / n_columns)
     axes = list(subplots(n_rows, n_columns, imsize=INCHES)[1].flat)
     for ax in axes:
         ax.axis("off")
-    for ax, (name, batch) in zip(axes, batches.items(), strict=False):
-        for part in loader.decode_batch(batch, max_n=1, full=False)[0]:
+    for ax, name, sample in zip(axes, names, samples, strict=False):
+        for part in sample:
             if hasattr(part, "show"):
                 part.show(ctx=ax)
         short_name = os.sep.join(str(name).split(os.sep)[-3:])
         ax.set_title(f"{short_name}\n{ax.get_title()}".strip(), fontsize="small", parse_math=False)
 
 # %% ../../../nbs/core/items/showing.ipynb #fa31f63b
-def _drawable(loader: TfmdDL, position: int) -> Any:
-    try:
-        batch = read_batch(loader, [position])
-        loader.decode_batch(batch, max_n=1, full=False)
-    except Exception:  # the list gives the reason
-        return None
-    return batch
+def _show_others(source: Source, rows: pd.DataFrame) -> None:
+    def decoded(position: int) -> Any:
+        return source.loader.decode_batch(source.read_batch([position]), max_n=1, full=False)[0]
 
-
-def _show_others(loader: TfmdDL, rows: pd.DataFrame) -> None:
-    batches = {position: _drawable(loader, position) for position in rows["position"]}
-    names = dict(zip(rows["position"], rows["item"], strict=True))
-    if not (positions := [position for position, batch in batches.items() if batch is not None]):
+    if not (samples := source.scan(rows["position"], decoded)[0]):
         return
-    samples = loader.decode_batch(batches[positions[0]], max_n=1, full=False)[0]
-    if any(isinstance(part, TensorImageBase | Image) for part in samples):
-        _show_images(loader, {names[position]: batches[position] for position in positions})
-    elif all(hasattr(part, "show") for part in samples):
-        loader.show_batch(read_batch(loader, positions), max_n=len(positions))
+    first = next(iter(samples.values()))
+    if any(isinstance(part, TensorImageBase | Image) for part in first):
+        _show_images(source.named(samples).names, samples.values())
+    elif all(hasattr(part, "show") for part in first):
+        source.loader.show_batch(source.read_batch(list(samples)), max_n=len(samples))
 
 # %% ../../../nbs/core/items/showing.ipynb #de0c2ecd
-def _still_there(loader: Loader, rows: pd.DataFrame) -> pd.DataFrame:
-    rows = rows[rows["position"] < len(loader.dataset)].drop_duplicates("position")
-    names = named(loader, rows["position"], "").names
-    return rows.loc[[name == item for name, item in zip(names, rows["item"], strict=True)]]
-
-
 def draw_items(loader: Loader, rows: pd.DataFrame) -> None:
     "Draw the items of `loader` that are in `rows`, a part of `Report.bad_items`, as far as fastai knows how."
-    if not (isinstance(loader, TfmdDL) and is_indexed(loader)) or is_language_model(loader):
+    source = source_of(loader)
+    if not (isinstance(loader, TfmdDL) and source.is_indexed) or source.is_language_model:
         return
-    if (rows := _still_there(loader, rows)).empty:
-        return
-    with reading(loader):
-        if (table := table_of(loader)) is not None:
-            _show_rows(table, rows)
-        else:
-            _show_others(loader, rows)
+    rows = rows[rows["position"] < source.n_items].drop_duplicates("position")
+    rows = rows.loc[list(map(eq, source.named(rows["position"]).names, rows["item"]))]
+    with source.reading():
+        if source.table is None:
+            _show_others(source, rows)
+        elif len(rows):
+            _show_rows(source.table, rows)
 
 
 def drawers(loaders: Mapping[str, Loader]) -> dict[str, Callable[[pd.DataFrame], None]]:

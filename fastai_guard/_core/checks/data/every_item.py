@@ -11,31 +11,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-import numpy as np
 from fastai.learner import Learner
 
 from ...base.findings import Fault, Finding, listed
-from .bad_items import bad_items, blames_everything
-from .scan import Scan
-from fastai_guard._core.checks.data.split_leak import (
-    has_splits,
-    in_use,
-    is_one_set,
-    leak_finding,
-    pairs_by_content,
-    pairs_by_name,
-)
-from .split_shift import joined, shift_findings, split_shift
+from .bad_items import bad_items, blames_everything, by_kind
+from .scan import ItemNotes
+from .split_leak import leaks
+from .split_shift import first_shift, joined_samples, shift_finding, split_shift
 from .target_leak import target_among_inputs
 from .unseen_labels import WITHOUT_CLASS, unseen_table_label
 from .unshuffled import expects_classes, unshuffled
 from ..loss.labels import labels_fix
 from ..moments import Inspection, Moment
-from ..nonfinite.bad_values import combined, nonfinite_items, spoilt_columns, spoilt_statistics
+from fastai_guard._core.checks.nonfinite.bad_values import (
+    combined,
+    nonfinite_items,
+    spoilt_columns,
+    spoilt_means,
+    spoilt_statistics,
+)
 from ..registry import check
 from ..setup.loaders import empty_loader
-from ...items.names import Items, Loader, drop_advice, named
-from ...items.positions import has_two_sets, loaders_of
+from ...items.sources import split_sources
 from ...items.tables import row_digests
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #98f2ebbc
@@ -43,16 +40,11 @@ from ...items.tables import row_digests
 class AllItems(Moment):
     "`check_data` has read every item of some loaders."
 
-    scans: Sequence[Scan]
+    read: Sequence[ItemNotes]
 
-    def scan_of(self, split: str) -> Scan | None:
-        "The first scan of `split`, if it was read."
-        return next((scan for scan in self.scans if scan.split == split), None)
-
-    @property
-    def loaders(self) -> list[Loader]:
-        "Those that were built from the user's data."
-        return list(loaders_of(self.learn).values())
+    def notes_on(self, split: str) -> ItemNotes | None:
+        "The notes on the first loader of `split`, if it was read."
+        return next((notes for notes in self.read if notes.source.split == split), None)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #16d84e04
 def traceback_line(split: str) -> str:
@@ -61,127 +53,112 @@ def traceback_line(split: str) -> str:
     return f"for batch in {loader}: pass  # shows the whole traceback"
 
 
-def _all_unreadable(scan: Scan) -> Finding:
-    message = f"None of the {scan.n_items} {scan.split} items can be read, so the items are hardly the cause."
-    fix = f"Check the path to the data, and the code that loads an item: {traceback_line(scan.split)}"
-    return Finding("bad-item", "error", f"{message}\n{scan.problems[0].text}", {"split": scan.split}, fix)
-
-
-def _no_batch(scan: Scan) -> Finding:
-    message = f"The {scan.split} items cannot be joined into batches, though each can be read.\n{scan.collate_error}"
-    return Finding("unexplained", "error", message, {"split": scan.split}, traceback_line(scan.split))
-
-
 @check("bad-item", "unexplained")
 def items_that_stop_a_loader(at: AllItems) -> Iterator[Finding]:
     "Items that cannot be read, or cannot share a batch."
-    for scan in at.scans:
-        if blames_everything(scan.problems, scan.n_items):
-            yield _all_unreadable(scan)
-        elif scan.problems:
-            yield from bad_items(scan.loader, scan.split, scan.problems, at.loaders)
-        elif scan.collate_error:
-            yield _no_batch(scan)
+    for notes in at.read:
+        split, n_items = notes.source.split, notes.source.n_items
+        if blames_everything(notes.problems, n_items):
+            message = f"None of the {n_items} {split} items can be read, so the items are hardly the cause."
+            fix = f"Check the path to the data, and the code that loads an item: {traceback_line(split)}"
+            yield Finding("bad-item", "error", f"{message}\n{notes.problems[0].text}", {"split": split}, fix)
+        elif notes.problems:
+            yield from (bad_items(notes.source, same) for same in by_kind(notes.problems))
+        elif notes.collate_error:
+            message = (
+                f"The {split} items cannot be joined into batches, though each can be read.\n{notes.collate_error}"
+            )
+            yield Finding("unexplained", "error", message, {"split": split}, traceback_line(split))
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #f5a9f05e
 @check("empty-loader")
 def no_items(at: AllItems) -> Iterator[Fault]:
     "The training set is empty."
-    if (train := at.scan_of("training")) and not train.n_items:
+    if (train := at.notes_on("training")) and not train.source.n_items:
         yield from empty_loader(Inspection(at.learn))
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #78b038ac
-def _nonfinite_items(learn: Learner, scan: Scan) -> Iterator[Finding]:
-    spoilt = spoilt_columns(scan.table) if scan.table is not None else None
-    if spoilt:
-        yield spoilt
-    for bad, positions in scan.nonfinite.items():
-        if not (spoilt and set(bad.places) <= set(spoilt.evidence["columns"])):
-            yield nonfinite_items(learn, bad, named(scan.loader, positions, scan.split), len(positions) == scan.n_items)
+def _nonfinite_items(notes: ItemNotes) -> Iterator[Finding]:
+    source, spoilt = notes.source, {}
+    if source.table is not None and (finding := spoilt_columns(source.table)):
+        spoilt = spoilt_means(source.table)
+        yield finding
+    for bad, positions in notes.nonfinite.items():
+        if not any(name in spoilt for name in bad.places):
+            yield nonfinite_items(source, bad, source.named(positions), len(positions) == source.n_items)
 
 
 @check("nonfinite-input")
 def values_not_finite(at: AllItems) -> Iterator[Finding]:
     "NaN and inf in the items, in a transform's statistics, or in what a transform makes of an item."
-    for scan in at.scans:
-        yield from _nonfinite_items(at.learn, scan)
-        if scan.from_transforms:
-            yield combined(at.learn, scan.from_transforms)
-    if spoilt := [scan.spoilt_transform for scan in at.scans if scan.spoilt_transform is not None]:
-        train = at.scan_of("training")
-        yield spoilt_statistics(at.learn, spoilt[0], sorted(chain(*train.nonfinite.values())) if train else [])
+    for notes in at.read:
+        yield from _nonfinite_items(notes)
+        if notes.from_transforms:
+            yield combined(at.learn, notes.from_transforms)
+    if spoilt := [notes.spoilt_transform for notes in at.read if notes.spoilt_transform is not None]:
+        holders = sorted(chain(*train.nonfinite.values())) if (train := at.notes_on("training")) else []
+        yield spoilt_statistics(split_sources(at.learn)[0], spoilt[0], holders)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #ed8d3034
 FEW_LABELS = 0.05  # of the items
 
 
-def _label_fix(at: AllItems, scan: Scan, items: Items, values: list[int]) -> str:
-    is_missing = scan.table is not None and values == [-1]
-    are_many = len(items.positions) > max(1, FEW_LABELS * scan.n_items) and not is_missing
-    if (are_many or values[0] == scan.classes.count) and scan.first_bad_batch is not None:
-        return labels_fix(at.learn, scan.first_bad_batch, values, scan.classes.count)
-    return f"{drop_advice(items, at.loaders, WITHOUT_CLASS)}  # Or correct the labels."
-
-
-def _without_class(at: AllItems, scan: Scan, labels: Mapping[int, list[int]]) -> Finding:
-    items, count = named(scan.loader, sorted(labels), scan.split), scan.classes.count
-    values = sorted(set(chain(*labels.values())))
+def _without_class(learn: Learner, notes: ItemNotes, labels: Mapping[int, list[int]]) -> Finding:
+    source, count, values = notes.source, notes.classes.count, sorted(set(chain(*labels.values())))
+    items, is_missing = source.named(sorted(labels)), source.table is not None and values == [-1]
     message = f"Label {listed(values)} has no class, in {items}.\nthere are {count} classes, numbered 0 to {count - 1}"
-    if scan.table is not None and values == [-1]:
+    if is_missing:
         message += "\nin a table, -1 stands for a label that is missing, or that no training row has"
+    are_many = len(labels) > max(1, FEW_LABELS * source.n_items) and not is_missing
+    if (are_many or values[0] == count) and notes.first_bad_batch is not None:
+        fix = labels_fix(learn, notes.first_bad_batch, values, count)
+    else:
+        fix = f"{source.drop_advice(items, WITHOUT_CLASS)}  # Or correct the labels."
     problems = [f"Label {listed(labels[position])} has no class." for position in items.positions]
     evidence = items.evidence | {"problems": problems, "values": values, "classes": count}
-    return Finding("target-out-of-range", "error", message, evidence, _label_fix(at, scan, items, values))
+    return Finding("target-out-of-range", "error", message, evidence, fix)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #85d82256
 @check("target-out-of-range")
 def labels_without_class(at: AllItems) -> Iterator[Finding]:
     "Labels for which there is no class."
-    unseen = unseen_table_label(at.learn) if any(scan.split != "test" for scan in at.scans) else None
+    unseen = unseen_table_label(at.learn) if any(notes.source.split != "test" for notes in at.read) else None
     if unseen:
         yield unseen
-    for scan in at.scans:
-        if labels := {position: bad for position, bad in scan.bad_labels.items() if not unseen or min(bad) < 0}:
-            yield _without_class(at, scan, labels)
+    for notes in at.read:
+        if labels := {position: bad for position, bad in notes.bad_labels.items() if not unseen or min(bad) < 0}:
+            yield _without_class(at.learn, notes, labels)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #d4199c04
-def _digests(scan: Scan) -> np.ndarray:
-    return scan.digests if scan.table is None else row_digests(scan.table)
-
-
 @check("split-leak")
 def leak_by_content(at: AllItems) -> Iterator[Finding]:
     "Validation items that are training items too, under the same name or another."
-    train, valid = at.scan_of("training"), at.scan_of("validation")
-    if train and valid and has_splits(at.learn):
-        pairs = by_name = in_use(at.learn, pairs_by_name(train.loader, valid.loader, train.n_inp))
-        if has_two_sets(at.learn):
-            digests = _digests(train), _digests(valid)
-            pairs = in_use(at.learn, pairs_by_content(train.loader, valid.loader, digests, train.n_inp)) | by_name
-        if pairs and not is_one_set(at.learn, pairs):
-            copies = {position: twin for position, twin in pairs.items() if position not in by_name}
-            yield from (leak_finding(at.learn, found, found is by_name) for found in (by_name, copies) if found)
+    if (train := at.notes_on("training")) and (valid := at.notes_on("validation")):
+        digests = [
+            each.digests if each.source.table is None else row_digests(each.source.table) for each in (train, valid)
+        ]
+        yield from leaks(train.source, valid.source, digests)
 
 
 @check("target-leak")
 def copy_of_target(at: AllItems) -> Iterator[Finding]:
     "A copy of a table's target among its inputs."
-    if at.scan_of("training"):
+    if at.notes_on("training"):
         yield from target_among_inputs(Inspection(at.learn))
 
-# %% ../../../../nbs/core/checks/data/every_item.ipynb #bcade6ca
+# %% ../../../../nbs/core/checks/data/every_item.ipynb #1f0f9583
 @check("split-shift")
 def shift_in_scans(at: AllItems) -> Iterator[Finding]:
     "Training and validation inputs on scales far apart."
-    train, valid = at.scan_of("training"), at.scan_of("validation")
-    if train and valid and train.table is not None:
-        yield from split_shift(Inspection(at.learn))
-    elif train and valid:
-        yield from shift_findings(at.learn, joined(train.samples), joined(valid.samples))
+    if (train := at.notes_on("training")) and (valid := at.notes_on("validation")):
+        if train.source.table is not None:
+            yield from split_shift(Inspection(at.learn))
+        elif shift := first_shift(joined_samples(train.samples), joined_samples(valid.samples)):
+            yield shift_finding(shift)
 
 
 @check("unshuffled")
 def sorted_scan(at: AllItems) -> Iterator[Finding]:
     "The training loader keeps the order of a dataset that is sorted by class."
-    if (train := at.scan_of("training")) and train.labels:
-        yield from unshuffled(train.loader, train.labels, expects_classes(at.learn))
+    if (train := at.notes_on("training")) and train.labels:
+        yield from unshuffled(train.source, train.labels, expects_classes(at.learn))

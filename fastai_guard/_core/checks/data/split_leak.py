@@ -5,43 +5,43 @@
 # %% auto #0
 __all__ = ['Pairs', 'EXCESS_OVER_CHANCE', 'FEWEST_IN_EXCESS', 'MARGIN_OVER_CHANCE', 'MARGIN_OVER_NEAR_MATCHES',
            'ROWS_FOR_FREQUENCIES', 'FINE_COLUMN', 'RARE_REPEATS', 'PAIRS_READ', 'MOSTLY', 'DETAILED', 'FAIRLY_DETAILED',
-           'equal_pairs', 'in_use', 'has_splits', 'pairs_by_name', 'pairs_by_content', 'leak_finding', 'is_one_set',
-           'leak_by_name']
+           'equal_pairs', 'pairs_by_name', 'pairs_by_content', 'leaks', 'leak_by_name']
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #7788f0cb
 import filecmp
 import math
 import os
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from fastai.data.core import Datasets, TfmdLists
-from fastai.learner import Learner
 from fastcore.foundation import L
 from torch.utils.data import ConcatDataset, Subset
 
 from ...base.findings import Finding
-from .bad_items import failures
 from ..moments import Inspection, Setup
 from ..registry import check
-from ...items.content import arrays_in, content_digest, inputs_and_targets, n_inputs
+from ...items.content import arrays_in, content_digest, inputs_and_targets
 from ...items.fingerprint import sampled
-from ...items.names import Items, Loader, Name, drop_advice, named
-from ...items.positions import has_two_sets, loaders_of
-from ...items.reading import evenly_spaced, is_indexed, load_item, reading
-from ...items.tables import Table, input_columns, numbers, row_digests, table_of, target_columns
+from ...items.names import Items, Name
+from ...items.sources import Source, are_two_sets, evenly_spaced, split_sources
+from fastai_guard._core.items.tables import (
+    Table,
+    numbers,
+    row_digests,
+    used_columns,
+)
 from ...state.objects import fields
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #36d3b778
 Pairs = dict[int, int]  # From a position in the validation set to the position of its twin in the training set
 
 
-def equal_pairs(
-    train: Sequence[Hashable] | np.ndarray | pd.Index, valid: Sequence[Hashable] | np.ndarray | pd.Index
-) -> Pairs:
+def equal_pairs(train: Collection[Hashable], valid: Collection[Hashable]) -> Pairs:
     "Each position of `valid` whose key is in `train`, with the first position that has it there."
     train_keys, valid_keys = (pd.Index(keys, tupleize_cols=False) for keys in (train, valid))
     shared = np.flatnonzero(train_keys.isin(valid_keys))
@@ -95,7 +95,7 @@ def _chances_of_near_match(sample: pd.DataFrame) -> Iterator[float]:
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #bfe538a6
 def _improbable_rows(train: Table, valid: Table, pairs: Pairs, distinct: np.ndarray) -> Pairs:
     sample = train.items.iloc[distinct[evenly_spaced(len(distinct), ROWS_FOR_FREQUENCIES)]]
-    rows, columns = valid.items.iloc[list(pairs)], list(dict.fromkeys(input_columns(train) + target_columns(train)))
+    rows, columns = valid.items.iloc[list(pairs)], used_columns(train)
     averages, chances = zip(*(_chance_of_agreeing(sample[name], rows[name]) for name in columns), strict=True)
     if min(averages) > FINE_COLUMN and len(distinct) < (1 - RARE_REPEATS) * len(train.items):
         return {}
@@ -145,79 +145,67 @@ PAIRS_READ = 16
 MOSTLY = 0.9
 
 
-def _read_digests(loader: Loader, positions: Sequence[int], n_inp: int | None) -> np.ndarray:
-    found = dict.fromkeys(positions, 0)  # an item that cannot be read is the business of `bad-item`
-    with reading(loader):
-        list(failures(lambda p: found.update({p: content_digest(load_item(loader, p), n_inp)}), positions))
-    return np.array([found[position] for position in positions], np.uint64)
+def _digest_at(source: Source, position: int) -> int:
+    return content_digest(source.load(position), source.n_inp)
 
 
-def _confirmed(train: Loader, valid: Loader, pairs: Pairs, n_inp: int | None, is_same_source: bool) -> Pairs:
+def _confirmed(train: Source, valid: Source, pairs: Pairs, is_same_origin: bool) -> Pairs:
     if not pairs:
         return {}
     read = np.array(list(pairs))[evenly_spaced(len(pairs), PAIRS_READ)].tolist()
-    own, twins = _read_digests(valid, read, n_inp), _read_digests(train, [pairs[v] for v in read], n_inp)
-    equal = (own == twins) & (own != 0)
-    if is_same_source:
-        return pairs if equal.any() or _is_random(train, pairs[read[0]], n_inp) else {}
-    differing = set(compress(read, ~equal))
-    return {v: t for v, t in pairs.items() if v not in differing} if equal.mean() >= MOSTLY else {}
+    own, _ = valid.scan(read, partial(_digest_at, valid))  # `bad-item` is for those that cannot be read
+    twins, _ = train.scan(read, lambda v: _digest_at(train, pairs[v]))
+    differing = {v for v in read if not own.get(v) or own[v] != twins.get(v)}
+    if not is_same_origin:
+        is_mostly_equal = len(read) - len(differing) >= MOSTLY * len(read)
+        return {v: t for v, t in pairs.items() if v not in differing} if is_mostly_equal else {}
+    if len(differing) < len(read):
+        return pairs
+    repeats, _ = train.scan(range(8), lambda _: _digest_at(train, pairs[read[0]]))
+    return pairs if len(set(repeats.values())) > 1 else {}
+
+# %% ../../../../nbs/core/checks/data/split_leak.ipynb #2a65aba6
+def _chosen(source: Source) -> set[int]:
+    "The positions that the loader's sampler holds, if it holds any."
+    return {int(n) for n in sampled(fields(source.loader).get("batch_sampler")) if np.ndim(n) == 0}
 
 
-def _is_random(loader: Loader, position: int, n_inp: int | None) -> bool:
-    seen = set[int]()
-    with reading(loader):
-        list(failures(lambda p: seen.add(content_digest(load_item(loader, p), n_inp)), [position] * 8))
-    return len(seen) > 1
-
-# %% ../../../../nbs/core/checks/data/split_leak.ipynb #f70e375a
-def _chosen(loader: Loader) -> set[int]:
-    "The positions that the sampler of `loader` holds, if it holds any."
-    return {int(n) for n in sampled(fields(loader).get("batch_sampler")) if np.ndim(n) == 0}
-
-
-def in_use(learn: Learner, pairs: Pairs) -> Pairs:
+def _in_use(train: Source, valid: Source, pairs: Pairs) -> Pairs:
     "Those of `pairs` whose items both samplers can draw."
-    train, valid = (_chosen(loader) if pairs else set() for loader in loaders_of(learn).values())
-    return {v: t for v, t in pairs.items() if (v in valid or not valid) and (t in train or not train)}
+    in_train, in_valid = (_chosen(source) if pairs else set() for source in (train, valid))
+    return {v: t for v, t in pairs.items() if (v in in_valid or not in_valid) and (t in in_train or not in_train)}
+
+# %% ../../../../nbs/core/checks/data/split_leak.ipynb #1ede2d37
+def _all_names(source: Source) -> list[Name]:
+    items = source.named(range(source.n_items))
+    return items.names if items.named_by != "position" else []
 
 
-def has_splits(learn: Learner) -> bool:
-    "Whether there are two datasets, or two samplers that share one."
-    loaders = loaders_of(learn).values()
-    return has_two_sets(learn) or len(loaders) == 2 and all(is_indexed(each) and _chosen(each) for each in loaders)
-
-
-def _all_names(loader: Loader) -> list[Name]:
-    names = named(loader, range(len(loader.dataset)), "")
-    return names.names if names.named_by != "position" else []
-
-
-def pairs_by_name(train: Loader, valid: Loader, n_inp: int | None) -> Pairs:
+def pairs_by_name(train: Source, valid: Source) -> Pairs:
     "The validation items that have the name and the content of a training item."
     if train.dataset is valid.dataset:
         return {} if _chosen(train) == _chosen(valid) else {n: n for n in _chosen(train) & _chosen(valid)}
-    if (train_table := table_of(train)) is not None and (valid_table := table_of(valid)) is not None:
-        return _same_labelled_rows(train_table, valid_table)
-    kinds = {named(loader, [0], "").named_by for loader in (train, valid)}
+    if train.table is not None and valid.table is not None:
+        return _same_labelled_rows(train.table, valid.table)
+    kinds = {source.named([0]).named_by for source in (train, valid)}
     if kinds == {"index"}:
-        return _confirmed(train, valid, equal_pairs(_all_names(train), _all_names(valid)), n_inp, False)
+        return _confirmed(train, valid, equal_pairs(_all_names(train), _all_names(valid)), False)
     files = _same_files(_all_names(train), _all_names(valid)) if kinds == {"file"} else {}
-    return _confirmed(train, valid, files or _same_objects(train.dataset, valid.dataset), n_inp, True)
+    return _confirmed(train, valid, files or _same_objects(train.dataset, valid.dataset), True)
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #33407e81
 DETAILED = 32  # different values in an item; an image is always detailed
 FAIRLY_DETAILED = 8  # enough if training items hardly ever repeat
 
 
-def _detail(item: Any, n_inp: int | None) -> float:
-    arrays = list(arrays_in(inputs_and_targets(item, n_inp)[0]))
+def _detail(source: Source, position: int) -> float:
+    arrays = list(arrays_in(inputs_and_targets(source.load(position), source.n_inp)[0]))
     if any(values.ndim > 1 and values.size >= 64 for values in arrays):
         return math.inf
     return sum(len(np.unique(values)) for values in arrays)
 
 
-def pairs_by_content(train: Loader, valid: Loader, digests: tuple[np.ndarray, np.ndarray], n_inp: int | None) -> Pairs:
+def pairs_by_content(train: Source, valid: Source, digests: Sequence[np.ndarray]) -> Pairs:
     "The validation items that are copies of training items. `digests` has a hash of each item, or 0 for none."
     if not (pairs := {v: t for v, t in equal_pairs(*digests).items() if digests[1][v]}):
         return {}
@@ -225,22 +213,21 @@ def pairs_by_content(train: Loader, valid: Loader, digests: tuple[np.ndarray, np
     repeats, n_valid = 1 - len(distinct) / len(digests[0]), len(digests[1])
     if len(pairs) < MOSTLY * n_valid and _beyond_chance(len(pairs), 2 * repeats * n_valid):
         return pairs
-    if (train_table := table_of(train)) is not None and (valid_table := table_of(valid)) is not None:
-        return _improbable_rows(train_table, valid_table, pairs, distinct)
-    with reading(valid):
-        detail = np.median([_detail(load_item(valid, v), n_inp) for v in islice(pairs, PAIRS_READ)])
+    if train.table is not None and valid.table is not None:
+        return _improbable_rows(train.table, valid.table, pairs, distinct)
+    with valid.reading():
+        detail = np.median([_detail(valid, v) for v in islice(pairs, PAIRS_READ)])
     return pairs if detail >= (FAIRLY_DETAILED if repeats <= RARE_REPEATS else DETAILED) else {}
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #ec3788e7
 _TWINS = '{name for finding in learn.check_data() for name in finding.evidence.get("training_names", ())}'
 
 
-def _fix(learn: Learner, items: Items, twins: Items, by_name: bool) -> str:
-    n_train, n_valid = (len(loader.dataset) for loader in loaders_of(learn).values())
-    from_training = n_train > n_valid and 2 * len(items.positions) > n_valid
+def _fix(train: Source, valid: Source, items: Items, twins: Items, by_name: bool) -> str:
+    from_training = train.n_items > valid.n_items and 2 * len(items.positions) > valid.n_items
     same_names = items.named_by != "position" and not set(items.names).isdisjoint(twins.names)
-    datasets = [loader.dataset for loader in loaders_of(learn).values()]
-    if same_names and items.named_by == "file" and isinstance(datasets[0], Datasets) and not _same_objects(*datasets):
+    datasets = train.dataset, valid.dataset
+    if same_names and items.named_by == "file" and isinstance(train.dataset, Datasets) and not _same_objects(*datasets):
         return "List each file once, and repeat training files only after the split: files = list(dict.fromkeys(files))"
     if same_names or (by_name and items.named_by == "position"):
         own, other = ("train_idx", "valid_idx") if from_training else ("valid_idx", "train_idx")
@@ -248,15 +235,13 @@ def _fix(learn: Learner, items: Items, twins: Items, by_name: bool) -> str:
         repeated = "  # If the DataFrame itself has them twice, split it after df = df.drop_duplicates()"
         return fix + repeated if items.named_by == "index" else fix
     if from_training:
-        return drop_advice(twins, loaders_of(learn).values(), "", _TWINS)
-    return drop_advice(items, loaders_of(learn).values(), "code == 'split-leak'")
+        return train.drop_advice(twins, "", _TWINS)
+    return valid.drop_advice(items, "code == 'split-leak'")
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #fefbf53b
-def leak_finding(learn: Learner, pairs: Pairs, by_name: bool) -> Finding:
-    "The `split-leak` finding for `pairs`."
-    positions, n_valid = sorted(pairs), len(_chosen(learn.dls.valid) or learn.dls.valid.dataset)
-    items = named(learn.dls.valid, positions, "validation")
-    twins = named(learn.dls.train, [pairs[position] for position in positions], "training")
+def _finding(train: Source, valid: Source, pairs: Pairs, by_name: bool) -> Finding:
+    positions, n_valid = sorted(pairs), len(_chosen(valid)) or valid.n_items
+    items, twins = valid.named(positions), train.named(pairs[position] for position in positions)
     verb = "is" if len(pairs) == 1 else "are"
     message = f"{len(pairs)} of {n_valid} validation items {verb} in the training set too: {items}."
     if items.names != twins.names:
@@ -264,18 +249,25 @@ def leak_finding(learn: Learner, pairs: Pairs, by_name: bool) -> Finding:
     message += "\nthe model has seen their answers, so its validation score is too good"
     problems = [f"The same as training item {name!r}." for name in twins.names]
     evidence = items.evidence | {"problems": problems, "training_items": twins.positions, "training_names": twins.names}
-    return Finding("split-leak", "warning", message, evidence, _fix(learn, items, twins, by_name))
+    return Finding("split-leak", "warning", message, evidence, _fix(train, valid, items, twins, by_name))
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #8b1f450b
-def is_one_set(learn: Learner, pairs: Pairs) -> bool:
-    "Whether the two splits hold the same items."
-    return len(learn.dls.train.dataset) == len(learn.dls.valid.dataset) <= len(pairs) / MOSTLY
+def leaks(train: Source, valid: Source, digests: Sequence[np.ndarray] = ()) -> Iterator[Finding]:
+    "The findings for items in both splits. With the `digests` of both, copies under other names are found too."
+    has_two_sets = are_two_sets(train, valid)
+    if not has_two_sets and not all(source.is_indexed and _chosen(source) for source in (train, valid)):
+        return
+    by_name = _in_use(train, valid, pairs_by_name(train, valid))
+    by_content = _in_use(train, valid, pairs_by_content(train, valid, digests)) if digests and has_two_sets else {}
+    copies = {v: t for v, t in by_content.items() if v not in by_name}
+    is_one_set = train.n_items == valid.n_items <= len(by_name | copies) / MOSTLY
+    yield from (
+        _finding(train, valid, pairs, pairs is by_name) for pairs in (by_name, copies) if pairs and not is_one_set
+    )
 
 
 @check("split-leak")
 def leak_by_name(at: Setup | Inspection) -> Iterator[Finding]:
     "Validation items that have the name and the content of a training item."
-    learn = at.learn
-    pairs = pairs_by_name(learn.dls.train, learn.dls.valid, n_inputs(learn)) if has_splits(learn) else {}
-    if (pairs := in_use(learn, pairs)) and not is_one_set(learn, pairs):
-        yield leak_finding(learn, pairs, by_name=True)
+    train, valid = split_sources(at.learn)
+    return leaks(train, valid)

@@ -4,31 +4,26 @@
 
 # %% auto #0
 __all__ = ['FEWEST_VALUES', 'TREND', 'GAP_IN_ALL', 'GAP_IN_ONE', 'GAP_IN_ONE_SMALLER', 'SAME_SHARE_OF_ZEROS', 'GAP_IN_BRIGHTEST',
-           'NORMALISED_SPREAD', 'NORMALISED_NEGATIVES', 'MOST_COLUMNS', 'VALUES_OF_AN_ITEM', 'Sample', 'SAMPLED_ITEMS',
-           'SAMPLED_ROWS', 'gap', 'is_drift', 'shifted_columns', 'is_shifted', 'sample_of', 'joined', 'Shift',
-           'first_shift', 'spread_sample', 'shift_findings', 'FirstBatches', 'split_shift']
+           'NORMALISED_SPREAD', 'NORMALISED_NEGATIVES', 'MOST_COLUMNS', 'VALUES_OF_AN_ITEM', 'InputSample',
+           'SAMPLED_ITEMS', 'SAMPLED_ROWS', 'gap', 'is_drift', 'shifted_columns', 'is_shifted', 'input_sample',
+           'joined_samples', 'Shift', 'first_shift', 'spread_sample', 'shift_finding', 'FirstBatches', 'split_shift']
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #d5d25573
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from fastai.learner import Learner
-from torch import Tensor
 
 from ...base.findings import Finding, listed
-from ...base.tensors import tensors_in
-from .bad_items import failures
+from ...base.tensors import plain, tensors_in
 from ..moments import Inspection, Moment
 from ..registry import check
-from ...items.content import inputs_and_targets, n_inputs
-from ...items.names import Loader
-from ...items.positions import has_two_sets, loaders_of
-from ...items.reading import evenly_spaced, is_language_model, read_batch, reading
-from ...items.tables import Table, in_own_units, table_of
+from ...items.content import inputs_and_targets
+from ...items.sources import Source, are_two_sets, evenly_spaced, split_sources
+from ...items.tables import Table, in_own_units
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #c221a541
 FEWEST_VALUES = 10  # different ones
@@ -58,7 +53,7 @@ def _has_trend(values: np.ndarray) -> bool:
     ranks = pd.Series(_sizes(values)).rank()
     return bool(abs(np.corrcoef(ranks, ranks.index)[0, 1]) > TREND)
 
-
+# %% ../../../../nbs/core/checks/data/split_shift.ipynb #26607dfc
 def is_drift(a: np.ndarray, b: np.ndarray) -> bool:
     "Whether two samples that have a gap, each in the order of its items, look like two stretches of one series."
     return _continues(a, b) and (_has_trend(a) or _has_trend(b))
@@ -81,7 +76,7 @@ def _is_lone_shift(train: np.ndarray, valid: np.ndarray) -> bool:
 def _is_wide_shift(larger: np.ndarray, smaller: np.ndarray) -> bool:
     return gap(larger, smaller) > GAP_IN_ALL and not is_drift(larger, smaller)
 
-
+# %% ../../../../nbs/core/checks/data/split_shift.ipynb #ea4cc58f
 def _typical_sizes(sample: np.ndarray) -> np.ndarray:
     "About the median size of the values that are not zero, in all columns at once."
     sizes = np.sort(np.nan_to_num(abs(sample), posinf=0), axis=0)
@@ -115,7 +110,7 @@ def _only_first_is_normalised(first: np.ndarray, second: np.ndarray) -> bool:
 def _is_far_brighter(first: np.ndarray, second: np.ndarray) -> bool:
     return gap(first, second, typical=0.9) > GAP_IN_BRIGHTEST and not _has_trend(first) and not _has_trend(second)
 
-
+# %% ../../../../nbs/core/checks/data/split_shift.ipynb #7515bfb9
 def is_shifted(train: np.ndarray, valid: np.ndarray) -> bool:
     "Whether two samples of values are on scales far apart."
     signs = _is_wide_shift, _only_first_is_normalised, _is_far_brighter
@@ -124,15 +119,15 @@ def is_shifted(train: np.ndarray, valid: np.ndarray) -> bool:
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #bfc09195
 MOST_COLUMNS = 256  # a wider input is compared as a whole
 VALUES_OF_AN_ITEM = 256
-Sample = list[np.ndarray]  # For each floating-point input: its columns, or one vector of values from all over it
+InputSample = list[np.ndarray]  # For each floating-point input: its columns, or one vector of values from all over it
 
 
-def sample_of(xb: Any) -> Sample:
+def input_sample(xb: Any) -> InputSample:
     "Some of the values in the inputs of a batch."
     sample = []
     for tensor in tensors_in(xb):
         if tensor.is_floating_point() and tensor.layout == torch.strided and tensor.numel():
-            values = tensor.as_subclass(Tensor).detach()
+            values = plain(tensor)
             if values.ndim != 2 or values.shape[1] > MOST_COLUMNS:
                 step = values.numel() // (VALUES_OF_AN_ITEM * len(torch.atleast_1d(values)))
                 values = values.flatten()[:: step | 1]  # an odd step does not stay in one column of an image
@@ -140,7 +135,7 @@ def sample_of(xb: Any) -> Sample:
     return sample
 
 
-def joined(samples: Sequence[Sample]) -> Sample:
+def joined_samples(samples: Iterable[InputSample]) -> InputSample:
     "One sample from those of several batches. Inputs whose width changes are compared as a whole."
     inputs = zip(*samples, strict=False)
     return [np.concatenate(parts, axis=0 if len({p.shape[1:] for p in parts}) == 1 else None) for parts in inputs]
@@ -154,7 +149,7 @@ class Shift(NamedTuple):
     columns: list[int]  # Empty if it was compared as a whole
 
 
-def first_shift(train: Sample, valid: Sample) -> Shift | None:
+def first_shift(train: InputSample, valid: InputSample) -> Shift | None:
     "The first input that is on scales far apart in the two samples."
     for t, v in zip(train, valid, strict=False):
         if t.ndim == 2 and t.shape[1:] == v.shape[1:]:
@@ -169,19 +164,16 @@ SAMPLED_ITEMS = 64
 SAMPLED_ROWS = 512
 
 
-def spread_sample(loader: Loader, n_inp: int | None) -> Sample:
-    "A sample of the inputs from all over the dataset of `loader`."
-    n_items, samples = len(loader.dataset), list[Sample]()
-    if (table := table_of(loader)) is not None:
-        columns = [in_own_units(table, name, evenly_spaced(n_items, SAMPLED_ROWS)) for name in table.cont_names]
-        return [np.stack(columns, axis=1)] if columns else []
+def spread_sample(source: Source) -> InputSample:
+    "A sample of the inputs from all over the dataset."
+    if source.table is not None:
+        return [in_own_units(source.table, evenly_spaced(source.n_items, SAMPLED_ROWS))]
 
-    def add(position: int) -> None:
-        samples.append(sample_of(inputs_and_targets(read_batch(loader, [position]), n_inp)[0]))
+    def sample_at(position: int) -> InputSample | None:
+        return input_sample(inputs_and_targets(source.read_batch([position]), source.n_inp)[0]) or None
 
-    with reading(loader):
-        list(failures(add, evenly_spaced(n_items, SAMPLED_ITEMS)))  # those that fail are the business of `bad-item`
-    return joined(samples)
+    samples, _ = source.scan(evenly_spaced(source.n_items, SAMPLED_ITEMS), sample_at)  # `bad-item` is for the others
+    return joined_samples(samples.values())
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #3d11c3fe
 def _span(values: np.ndarray) -> str:
@@ -189,7 +181,8 @@ def _span(values: np.ndarray) -> str:
     return f"{low:.3g} to {high:.3g}"
 
 
-def _finding(shift: Shift, table: Table | None) -> Finding:
+def shift_finding(shift: Shift, table: Table | None = None) -> Finding:
+    "The `split-shift` finding for samples from all over the training and the validation set."
     names = [table.cont_names[n] for n in shift.columns] if table is not None else shift.columns
     is_partial = bool(names) and 2 * len(names) < shift.train.shape[1]
     train, valid = (values[:, shift.columns[0]] if names else values for values in shift[:2])
@@ -204,27 +197,21 @@ def _finding(shift: Shift, table: Table | None) -> Finding:
         )
     return Finding("split-shift", "warning", message, {"columns": names}, fix)
 
-
-def shift_findings(learn: Learner, train: Sample, valid: Sample) -> Iterator[Finding]:
-    "The finding for two samples from all over the training and the validation set, if there is one."
-    if shift := first_shift(train, valid):
-        yield _finding(shift, table_of(learn.dls.train))
-
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #6b0c131e
 @dataclass(frozen=True)
 class FirstBatches(Moment):
     "The first few batches of training and of validation have passed."
 
-    train: Sample
-    valid: Sample
+    train: InputSample
+    valid: InputSample
 
 
 @check("split-shift")
 def split_shift(at: FirstBatches | Inspection) -> Iterator[Finding]:
     "Training and validation inputs on scales far apart."
-    learn = at.learn
-    if not has_two_sets(learn) or is_language_model(learn.dls.train):
+    train, valid = split_sources(at.learn)
+    if not are_two_sets(train, valid) or train.is_language_model:
         return
-    if isinstance(at, Inspection) or table_of(learn.dls.train) is not None or first_shift(at.train, at.valid):
-        samples = (spread_sample(loader, n_inputs(learn)) for loader in loaders_of(learn).values())
-        yield from shift_findings(learn, *samples)
+    has_lead = isinstance(at, Inspection) or train.table is not None or first_shift(at.train, at.valid)
+    if has_lead and (shift := first_shift(spread_sample(train), spread_sample(valid))):
+        yield shift_finding(shift, train.table)

@@ -9,9 +9,8 @@ __all__ = ['WITHOUT_CLASS', 'unseen_table_label']
 from fastai.learner import Learner
 
 from ...base.findings import Finding
-from ...items.names import drop_advice, named
-from ...items.positions import loaders_of
-from ...items.tables import rows_with_unseen_label, table_of
+from ...items.sources import split_sources
+from ...items.tables import rows_with_unseen_label
 
 # %% ../../../../nbs/core/checks/data/unseen_labels.ipynb #f7dd2911
 WITHOUT_CLASS = "code == 'target-out-of-range'"  # picks such items from `Report.bad_items`
@@ -19,13 +18,13 @@ WITHOUT_CLASS = "code == 'target-out-of-range'"  # picks such items from `Report
 
 def unseen_table_label(learn: Learner) -> Finding | None:
     "The finding for a table's validation rows whose label no training row has."
-    tables = [table_of(loader) for loader in loaders_of(learn).values()]
-    if len(tables) < 2 or tables[0] is None or tables[1] is None:
+    train, valid = split_sources(learn)
+    if train.table is None or valid.table is None:
         return None
-    if not (positions := rows_with_unseen_label(tables[0], tables[1])):
+    if not (positions := rows_with_unseen_label(train.table, valid.table)):
         return None
-    items = named(learn.dls.valid, positions, "validation")
+    items = valid.named(positions)
     message = f"No training row has the label of {items}.\nfastai has numbered that label, but made no class for it"
-    drop = drop_advice(items, loaders_of(learn).values(), WITHOUT_CLASS)
+    drop = valid.drop_advice(items, WITHOUT_CLASS)
     evidence = items.evidence | {"problems": ["No training row has this label."] * len(positions)}
     return Finding("target-out-of-range", "error", message, evidence, f"{drop}  # Or move some to the training set.")

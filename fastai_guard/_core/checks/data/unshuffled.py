@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUNS_FOR_EACH_CLASS', 'FEWER_CHANGES', 'FEWEST_BATCHES', 'SAMPLED_LABELS', 'is_sorted_by_class',
            'keeps_dataset_order', 'label_candidates', 'class_labels', 'unshuffled', 'EpochLabels', 'sorted_epoch',
-           'spread_candidates', 'expects_classes', 'sorted_sample']
+           'expects_classes', 'sorted_sample']
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #3bcad283
 from collections.abc import Iterator, Sequence
@@ -14,28 +14,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor
-from torch.utils.data import SequentialSampler
 
 from ...base.findings import Finding
-from ...base.origins import is_users
-from .bad_items import failures
+from ...base.tensors import plain
 from ..loss.labels import ignore_index
 from ..moments import Inspection, Moment
 from ..registry import check
-from ...items.content import inputs_and_targets, n_inputs
-from ...items.names import Loader
-from ...items.positions import batch_size, length, loaders_of
-from fastai_guard._core.items.reading import (
-    evenly_spaced,
-    is_indexed,
-    is_language_model,
-    read_batch,
-    reading,
-    unwrapped,
-)
+from ...items.content import inputs_and_targets
+from ...items.sources import Source, evenly_spaced, length, source_of, split_sources
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #1e7fab13
 RUNS_FOR_EACH_CLASS = 1.5  # at most; a sorted set has one
@@ -52,23 +40,17 @@ def is_sorted_by_class(labels: np.ndarray) -> bool:
 FEWEST_BATCHES = 3
 
 
-def keeps_dataset_order(loader: Loader) -> bool:
-    "Whether `loader` gives several batches, of items in the order that the dataset has them."
-    loader = unwrapped(loader)
-    if (length(loader) or FEWEST_BATCHES) < FEWEST_BATCHES or is_language_model(loader):
-        return False
-    if isinstance(loader, DataLoader):
-        return not loader.shuffle and not is_users(loader.get_idxs)
-    if not isinstance(loader, torch.utils.data.DataLoader):
-        return False
-    return not is_indexed(loader) or (isinstance(loader.sampler, SequentialSampler) and loader.batch_size is not None)
+def keeps_dataset_order(source: Source) -> bool:
+    "Whether the loader gives several batches, of items in the order that the dataset has them."
+    has_several = (length(source.loader) or FEWEST_BATCHES) >= FEWEST_BATCHES
+    return has_several and not source.is_language_model and source.is_sequential()
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #fd5778d3
 def label_candidates(yb: Sequence[Any]) -> Tensor | None:
     "A copy of the targets of a batch, with a row for each item, if they could be class labels. Reads no device."
     if len(yb) != 1 or not isinstance(y := yb[0], Tensor) or y.ndim not in (1, 2) or not y.numel():
         return None
-    y = y.as_subclass(Tensor).detach().reshape(len(y), -1)
+    y = plain(y).reshape(len(y), -1)
     if y.shape[1] == 1:
         return y.clone()
     is_one_hot = (y.amax(1) == 1) & (y.sum(1) == 1)
@@ -83,21 +65,21 @@ def class_labels(candidates: Sequence[Tensor], scores_classes: bool) -> np.ndarr
     return labels.long().numpy() if is_class else None
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #f09e365c
-def _fix(loader: Loader) -> str:
-    if not is_indexed(loader):
+def _fix(source: Source) -> str:
+    if not source.is_indexed:
         return "Shuffle the items in the dataset's __iter__, or use a dataset that can be indexed, with shuffle=True."
-    if isinstance(loader, DataLoader):
+    if source.is_fastai:
         return "learn.dls.train.shuffle = True"
     return "Build the training loader with shuffle=True."
 
 
-def unshuffled(loader: Loader, candidates: Sequence[Tensor], scores_classes: bool) -> Iterator[Finding]:
-    "The finding for a training `loader`, if the targets that it gave are sorted by class."
+def unshuffled(source: Source, candidates: Sequence[Tensor], scores_classes: bool) -> Iterator[Finding]:
+    "The finding for a training loader, if the targets that it gave are sorted by class."
     if candidates and (labels := class_labels(candidates, scores_classes)) is not None and is_sorted_by_class(labels):
         classes = len(np.unique(labels))
         message = f"The training batches come sorted by class, one of the {classes} classes after another."
         message += "\nthe model forgets each class while it learns the next"
-        yield Finding("unshuffled", "warning", message, {"classes": classes}, _fix(loader))
+        yield Finding("unshuffled", "warning", message, {"classes": classes}, _fix(source))
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #49538f9d
 @dataclass(frozen=True)
@@ -111,26 +93,12 @@ class EpochLabels(Moment):
 @check("unshuffled")
 def sorted_epoch(at: EpochLabels) -> Iterator[Finding]:
     "The labels of an epoch came sorted by class."
-    return unshuffled(at.learn.dls.train, at.candidates, at.scores_classes)
+    return unshuffled(source_of(at.learn.dls.train), at.candidates, at.scores_classes)
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #7d0d5deb
 SAMPLED_LABELS = 512
 
 
-def spread_candidates(loader: Loader, n_inp: int | None) -> list[Tensor]:
-    "The `label_candidates` of items from all over the dataset of `loader`, in order."
-    positions, found = evenly_spaced(len(loader.dataset), SAMPLED_LABELS), list[Tensor | None]()
-
-    def add(start: int) -> None:
-        batch = read_batch(loader, positions[start : start + step])
-        found.append(label_candidates(inputs_and_targets(batch, n_inp)[1]))
-
-    step = batch_size(loader) or 1
-    with reading(loader):
-        list(failures(add, range(0, len(positions), step)))  # those that fail are the business of `bad-item`
-    return [labels for labels in found if labels is not None]
-
-# %% ../../../../nbs/core/checks/data/unshuffled.ipynb #d8623591
 def expects_classes(learn: Learner) -> bool:
     "Whether the targets are class numbers, as far as the loss tells without running the model."
     return ignore_index(learn) is not None
@@ -139,6 +107,12 @@ def expects_classes(learn: Learner) -> bool:
 @check("unshuffled")
 def sorted_sample(at: Inspection) -> Iterator[Finding]:
     "The training loader keeps the order of a dataset that is sorted by class."
-    loader = loaders_of(at.learn).get("training")
-    if is_indexed(loader) and keeps_dataset_order(loader):
-        yield from unshuffled(loader, spread_candidates(loader, n_inputs(at.learn)), expects_classes(at.learn))
+    train, _ = split_sources(at.learn)
+    positions, step = evenly_spaced(train.n_items, SAMPLED_LABELS), train.batch_size or 1
+
+    def labels_from(start: int) -> Tensor | None:
+        return label_candidates(inputs_and_targets(train.read_batch(positions[start : start + step]), train.n_inp)[1])
+
+    if train.is_indexed and keeps_dataset_order(train):
+        found, _ = train.scan(range(0, len(positions), step), labels_from)  # `bad-item` is for those that fail
+        yield from unshuffled(train, list(found.values()), expects_classes(at.learn))

@@ -20,7 +20,6 @@ from ..moments import Inspection, Moment
 from .bad_values import bad_data, first_nonfinite
 from .numerics import damaged_weights
 from ..registry import check
-from ...items.content import rows_of
 from ...items.positions import locate, rows_in_batch
 
 # %% ../../../../nbs/core/checks/nonfinite/bad_predictions.ipynb #2524eabb
@@ -42,9 +41,9 @@ def _inputs_to_blame(learn: Learner, bad: Tensor) -> Tensor | None:
             return values.index_fill(0, (~bad).nonzero().flatten(), 0)
     return None
 
-
+# %% ../../../../nbs/core/checks/nonfinite/bad_predictions.ipynb #0e75f55b
 def _from_model(learn: Learner, bad: Tensor) -> Finding:
-    words, evidence = rows_in_batch(learn, rows_of(bad)) if bad.all() and len(bad) > 1 else locate(learn, bad)
+    words, evidence = rows_in_batch(learn, bad) if bad.all() and len(bad) > 1 else locate(learn, bad)
     message = f"The model's prediction is not finite for {words}."
     fix = "Look for values far outside those of the training set, and for a log, sqrt or division in the model."
     return Finding("nonfinite-activation", "warning", message, evidence, fix)

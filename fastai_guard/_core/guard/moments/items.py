@@ -8,22 +8,16 @@ __all__ = ['MOST_BATCHES', 'ENOUGH_ROWS', 'ScaleWatcher', 'LabelOrderWatcher']
 # %% ../../../../nbs/core/guard/moments/items.ipynb #3afff72a
 from torch import Tensor
 
-from ...base.findings import Finding
+from ...base.errors import could_not
 from ...base.tensors import tensors_in
-from ...checks.data.split_shift import FirstBatches, Sample, joined, sample_of
+from ...checks.data.split_shift import FirstBatches, InputSample, input_sample, joined_samples
 from ...checks.data.unshuffled import EpochLabels, keeps_dataset_order, label_candidates
 from ...checks.registry import faults
 from ...fit.events import before_callbacks
 from ...fit.watcher import Watcher
-from ...items.positions import batch_size
+from ...items.sources import source_of
 
 # %% ../../../../nbs/core/guard/moments/items.ipynb #41695048
-def _could_not_look(code: str, error: Exception) -> Finding:
-    text = f"{type(error).__name__}: {str(error).strip()[:300]}"
-    message = f"The guard could not look for {code}: it failed to copy a part of a batch.\n{text}"
-    return Finding("unexplained", "warning", message, {"exception": type(error).__name__})
-
-# %% ../../../../nbs/core/guard/moments/items.ipynb #6d590178
 MOST_BATCHES, ENOUGH_ROWS = 4, 64
 
 
@@ -32,25 +26,25 @@ class ScaleWatcher(Watcher):
 
     def start(self) -> None:
         self.is_on = self.reporter.wants("split-shift")
-        self.samples: dict[bool, list[Sample]] = {True: [], False: []}  # by whether they are from training
+        self.samples: dict[bool, list[InputSample]] = {True: [], False: []}  # by whether they are from training
         self.rows = {True: 0, False: 0}
 
     @before_callbacks("before_batch")
     def sample(self) -> None:
         training = self.learn.training
         if self.is_on and len(self.samples[training]) < MOST_BATCHES and self.rows[training] < ENOUGH_ROWS:
-            self.rows[training] += batch_size(self.learn.dl) or 1
+            self.rows[training] += source_of(self.learn.dl).batch_size or 1
             try:
-                self.samples[training].append(sample_of(self.learn.xb))
+                self.samples[training].append(input_sample(self.learn.xb))
             except (RuntimeError, MemoryError) as error:
                 self.is_on = False
-                self.reporter.report([_could_not_look("split-shift", error)])
+                self.reporter.report([could_not("look for split-shift: it failed to copy a part of a batch", error)])
 
     @before_callbacks("after_epoch")
     def compare(self) -> None:
         if self.is_on and all(self.samples.values()):
             self.is_on = False
-            at = FirstBatches(self.learn, joined(self.samples[True]), joined(self.samples[False]))
+            at = FirstBatches(self.learn, joined_samples(self.samples[True]), joined_samples(self.samples[False]))
             self.reporter.report(faults(at, self.reporter))
 
 # %% ../../../../nbs/core/guard/moments/items.ipynb #0852bcef
@@ -58,7 +52,7 @@ class LabelOrderWatcher(Watcher):
     "Notes the order of the labels in the first epoch."
 
     def start(self) -> None:
-        self.is_on = self.reporter.wants("unshuffled") and keeps_dataset_order(self.learn.dls.train)
+        self.is_on = self.reporter.wants("unshuffled") and keeps_dataset_order(source_of(self.learn.dls.train))
         self.candidates: list[Tensor] = []
 
     @before_callbacks("before_batch")
@@ -68,7 +62,7 @@ class LabelOrderWatcher(Watcher):
                 self.candidates.append(labels)
         except (RuntimeError, MemoryError) as error:
             self.is_on = False
-            self.reporter.report([_could_not_look("unshuffled", error)])
+            self.reporter.report([could_not("look for unshuffled: it failed to copy a part of a batch", error)])
 
     @before_callbacks("after_train")
     def judge(self) -> None:

@@ -6,54 +6,26 @@
 __all__ = ['BadItemWatcher']
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #62f31eb9
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
-from fastai.data.load import DataLoader
-from fastcore.basics import noop
-from torch.utils.data import Dataset
-
-from ...checks.data.bad_items import Problem, bad_items, failed_loaders, problems_near
+from ...checks.data.bad_items import bad_items, by_kind, failed_loaders, problems_near
 from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
 from .cutting import fewest_rows
 from .left_out import LeftOutWatcher
-from ...items.names import Loader
-from ...items.order import remaining_batches
-from ...items.positions import loaders_of
-from ...items.reading import collate, read_item, transform_batch
+from ...items.sources import Problem, Source, source_of
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #122c2011
-class _Batches(Dataset):
-    "For each group of positions, the batch of the items that can be read, and the problems of the others."
-
-    def __init__(self, loader: Loader, groups: Sequence[Sequence[int]]) -> None:
-        self.loader, self.groups = loader, groups
-
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    def join(self, positions: Iterable[int]) -> Any:
-        items = [item for position in positions if (item := read_item(self.loader, position)) is not None]
-        return collate(self.loader, items) if items else None
-
-    def __getitem__(self, n: int) -> tuple[Any, list[Problem]]:
-        group = self.groups[n]
-        try:
-            return self.join(group), []
-        except Exception:
-            if not (problems := [p for p in problems_near(self.loader, group) if p.position in group]):
-                raise
-        return self.join(p for p in group if p not in {problem.position for problem in problems}), problems
-
-
-def _rest_of(loader: Loader, groups: Sequence[Sequence[int]]) -> Iterable[tuple[Any, list[Problem]]]:
-    workers = (loader.fake_l if isinstance(loader, DataLoader) else loader).num_workers
-    start_worker = None if isinstance(loader, DataLoader) else loader.worker_init_fn
-    return torch.utils.data.DataLoader(
-        _Batches(loader, groups), None, num_workers=workers, collate_fn=noop, worker_init_fn=start_worker
-    )
+def _readable_batch(source: Source, group: list[int]) -> tuple[Any, list[Problem]]:
+    "The batch of those items of `group` that can be read, and the problems of the others."
+    try:
+        return source.collated(group), []
+    except Exception:
+        if not (problems := {p.position: p for p in problems_near(source, group) if p.position in group}):
+            raise
+    return source.collated([position for position in group if position not in problems]), list(problems.values())
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #a98b5856
 _WHY = {
@@ -78,21 +50,19 @@ class BadItemWatcher(Watcher):
             is_ours = self.fit.ranks.size == 1 and self.reporter.wants("bad-item")
             if not is_ours or loader not in failed_loaders(self.learn, error):
                 raise
-            groups = remaining_batches(loader, start := self.fit.step.drawn - earlier)
-            if not groups or not problems_near(loader, groups[0]):
+            source = source_of(loader, self.learn, "training" if self.learn.training else "validation")
+            if not source.is_indexed or not source.draw_rest():
+                raise
+            start = self.fit.step.drawn - earlier
+            groups = list(map(source.batch_positions, range(start, len(loader))))
+            if not groups or not all(groups) or not problems_near(source, groups[0]):
                 raise
             crash = error.with_traceback(None)  # lets the old workers end
-        for n, (batch, problems) in enumerate(_rest_of(loader, groups), start):
-            self.leave_out(problems, len(groups[n - start]), crash)
-            if batch is not None and (
-                not problems or len(groups[n - start]) - len(problems) >= fewest_rows(self.learn)
-            ):
-                self.learn.one_batch(n, transform_batch(loader, batch))
-        if isinstance(loader, DataLoader):
-            loader.after_iter()
-
-    def leave_out(self, problems: Sequence[Problem], rows: int, crash: Exception) -> None:
-        split = "training" if self.learn.training else "validation"
-        for cause in bad_items(self.learn.dl, split, problems, list(loaders_of(self.learn).values())):
-            self.left_out.add(cause, _WHY[cause.evidence["kind"]], cause.evidence["items"])
-            self.left_out.count(cause, len(cause.evidence["items"]), rows, crash)
+        for n, (batch, problems) in enumerate(source.in_workers(partial(_readable_batch, source), groups)):
+            for same in by_kind(problems):
+                cause = bad_items(source, same)
+                self.left_out.add(cause, _WHY[same[0].kind], [problem.position for problem in same])
+                self.left_out.count(cause, len(same), len(groups[n]), crash)
+            if batch is not None and (not problems or len(groups[n]) - len(problems) >= fewest_rows(self.learn)):
+                self.learn.one_batch(start + n, source.after_batch(source.on_device(batch)))
+        source.after_iter()
