@@ -14,7 +14,7 @@ from ..base.options import known_codes, known_options_only, require_count, requi
 from ..base.report import Report
 from ..fit.callback import SupervisingCallback
 from ..fit.context import Fit
-from ..fit.watcher import Watcher, Watchers
+from ..fit.watcher import Watchers
 from .batches.bad_batches import BadBatchWatcher
 from .batches.validation import ValidationWatcher
 from .divergence.stopping import LossScaleWatcher
@@ -26,7 +26,6 @@ from .moments.setup import SETUP_WATCHERS
 from .moments.start_epoch import StartEpochWatcher
 from .recovery.going_back import GoBackWatcher
 from .recovery.items import BadItemWatcher
-from .recovery.left_out import LeftOutWatcher
 from .recovery.memory import MemoryWatcher
 from .recovery.return_point import ReturnPointWatcher
 from .recovery.rows import RowFilter
@@ -36,13 +35,6 @@ from ..items.showing import drawers
 from ..state.snapshot import Snapshot
 
 # %% ../../../nbs/core/guard/callback.ipynb #2d4a0eb5
-class _BadItems(BadItemWatcher):
-    left_out: LeftOutWatcher
-
-    def __init__(self, fit: Fit) -> None:
-        Watcher.__init__(self, fit)
-
-
 WATCHERS = (
     *SETUP_WATCHERS,
     ValidationWatcher,
@@ -56,7 +48,7 @@ WATCHERS = (
     LearningWatcher,
     TrackerWatcher,
 )
-RECOVERING = RowFilter, _BadItems, MemoryWatcher, ReturnPointWatcher, GoBackWatcher, RecoverySummaryWatcher
+RECOVERING = RowFilter, BadItemWatcher, MemoryWatcher, ReturnPointWatcher, GoBackWatcher, RecoverySummaryWatcher
 
 # %% ../../../nbs/core/guard/callback.ipynb #35b6a999
 class GuardCB(SupervisingCallback):

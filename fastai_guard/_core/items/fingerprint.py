@@ -61,7 +61,7 @@ def spaced(n: int, most: int) -> range:
 
 def fetched(dataset: Any, n: int, tell: Callable[[str], object] = noop) -> list[Any]:
     "A few items of `dataset`, drawn with fixed seeds. If there are none to compare, `tell` is given the reason."
-    found = list(walk([dataset], [dataset]))
+    found = walk([dataset], [dataset])
     if any(isinstance(thing, GENERATORS) for thing, _ in found):  # its own may be unseeded
         tell("the dataset has a random generator of its own")
         return []

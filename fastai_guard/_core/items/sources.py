@@ -134,7 +134,7 @@ class Source:
     def scan(
         self, positions: Iterable[int], read: Callable[[int], Value | None]
     ) -> tuple[dict[int, Value], list[Problem]]:
-        "What `read` gives for each of `positions`, unless that is `None`, and the problems of those for which it raises."
+        "What `read` gives for each of `positions`, unless that is `None`, and the problems where it raises."
         values, problems = {}, []
         with self.reading():
             for position in positions:

@@ -7,7 +7,6 @@ __all__ = ['Classes']
 
 # %% ../../../../nbs/core/checks/data/classes.ipynb #95769fc7
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,24 +15,19 @@ from fastai.torch_core import to_device
 from torch import Tensor
 
 from ...base.origins import is_users
-from ...base.tensors import is_lazy_module
+from ...base.tensors import is_lazy_module, plain
 from ..loss.kinds import outputs_for_data
 from ..loss.labels import ignore_index, n_classes
-from ...fit.replay import forward, harmless
+from ...fit.replay import Batch, replay
+from ...fit.shield import out_of_bounds
 from ...state import network
 
 # %% ../../../../nbs/core/checks/data/classes.ipynb #5f0a9222
 def _model_classes(learn: Learner, xb: Sequence[Any], y: Tensor) -> int | None:
     if any(map(is_lazy_module, learn.model.modules())):  # it would keep the shape of this batch
         return None
-    with harmless(learn), torch.no_grad(), ExitStack() as modes:
-        for module in learn.model.modules():
-            modes.callback(setattr, module, "training", module.training)
-        learn.model.eval()
-        try:
-            return n_classes(forward(learn, to_device(tuple(xb), network.model_device(learn))), y)
-        except Exception:  # it may need its callbacks; the report then says that labels were not checked
-            return None
+    batch = Batch(*to_device((tuple(xb), (y,)), network.model_device(learn)))
+    return n_classes(replay(learn, batch, "pred", validation=True).pred, y)  # `None` if the model fails
 
 # %% ../../../../nbs/core/checks/data/classes.ipynb #168c5fe1
 class Classes:
@@ -49,12 +43,11 @@ class Classes:
         "A mask of the labels in `yb` that have no class. `None` if they are not class numbers, or that is not known."
         if len(yb) != 1 or not isinstance(yb[0], Tensor) or yb[0].is_floating_point() or yb[0].dtype == torch.bool:
             return None
-        y, self.has_met_labels = yb[0].as_subclass(Tensor).long(), True
+        y, self.has_met_labels = plain(yb[0]).long(), True
         if self.ignored is None:
             return None
-        counts = y != self.ignored
-        if not self.has_asked_model and (self.count < 2 or ((y >= self.count) & counts).any()):
+        if not self.has_asked_model and (self.count < 2 or ((y >= self.count) & (y != self.ignored)).any()):
             self.has_asked_model = True
             self.count = max(self.count, _model_classes(self.learn, xb, y) or 0)
         self.has_judged = self.count > 1
-        return ((y < 0) | (y >= self.count)) & counts if self.has_judged else None
+        return out_of_bounds(y, self.count, self.ignored) if self.has_judged else None

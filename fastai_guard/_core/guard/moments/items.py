@@ -12,16 +12,15 @@ from ...base.errors import could_not
 from ...base.tensors import tensors_in
 from ...checks.data.split_shift import FirstBatches, InputSample, input_sample, joined_samples
 from ...checks.data.unshuffled import EpochLabels, keeps_dataset_order, label_candidates
-from ...checks.registry import faults
 from ...fit.events import before_callbacks
-from ...fit.watcher import Watcher
+from .crashes import CheckingWatcher
 from ...items.sources import source_of
 
 # %% ../../../../nbs/core/guard/moments/items.ipynb #41695048
 MOST_BATCHES, ENOUGH_ROWS = 4, 64
 
 
-class ScaleWatcher(Watcher):
+class ScaleWatcher(CheckingWatcher):
     "Compares the scale of the first training inputs with that of the first validation inputs."
 
     def start(self) -> None:
@@ -38,17 +37,17 @@ class ScaleWatcher(Watcher):
                 self.samples[training].append(input_sample(self.learn.xb))
             except (RuntimeError, MemoryError) as error:
                 self.is_on = False
-                self.reporter.report([could_not("look for split-shift: it failed to copy a part of a batch", error)])
+                self.report(could_not("look for split-shift: it failed to copy a part of a batch", error))
 
     @before_callbacks("after_epoch")
     def compare(self) -> None:
         if self.is_on and all(self.samples.values()):
             self.is_on = False
             at = FirstBatches(self.learn, joined_samples(self.samples[True]), joined_samples(self.samples[False]))
-            self.reporter.report(faults(at, self.reporter))
+            self.check(at)
 
 # %% ../../../../nbs/core/guard/moments/items.ipynb #0852bcef
-class LabelOrderWatcher(Watcher):
+class LabelOrderWatcher(CheckingWatcher):
     "Notes the order of the labels in the first epoch."
 
     def start(self) -> None:
@@ -62,12 +61,12 @@ class LabelOrderWatcher(Watcher):
                 self.candidates.append(labels)
         except (RuntimeError, MemoryError) as error:
             self.is_on = False
-            self.reporter.report([could_not("look for unshuffled: it failed to copy a part of a batch", error)])
+            self.report(could_not("look for unshuffled: it failed to copy a part of a batch", error))
 
     @before_callbacks("after_train")
     def judge(self) -> None:
         if self.is_on and self.candidates:
             pred = next(tensors_in(vars(self.learn).get("pred")), None)
             scores_classes = pred is not None and pred.ndim == 2 and pred.shape[1] > 1
-            self.reporter.report(faults(EpochLabels(self.learn, self.candidates, scores_classes), self.reporter))
+            self.check(EpochLabels(self.learn, self.candidates, scores_classes))
             self.is_on, self.candidates = False, []

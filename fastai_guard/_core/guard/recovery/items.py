@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from ...checks.data.bad_items import bad_items, by_kind, failed_loaders, problems_near
-from ...fit.supervisor import Fit
 from ...fit.watcher import Watcher
 from .cutting import fewest_rows
 from .left_out import LeftOutWatcher
@@ -38,16 +37,15 @@ _WHY = {
 class BadItemWatcher(Watcher):
     "Finishes a pass over a loader that has raised for an item."
 
-    def __init__(self, fit: Fit, left_out: LeftOutWatcher) -> None:
-        super().__init__(fit)
-        self.left_out = left_out
+    left_out: LeftOutWatcher
 
     def around_batches(self, proceed: Callable[[], None]) -> None:
+        __tracebackhide__ = True
         loader, earlier = self.learn.dl, self.fit.step.drawn
         try:
             return proceed()
         except Exception as error:
-            is_ours = self.fit.ranks.size == 1 and self.reporter.wants("bad-item")
+            is_ours = self.ranks.size == 1 and self.reporter.wants("bad-item")
             if not is_ours or loader not in failed_loaders(self.learn, error):
                 raise
             source = source_of(loader, self.learn, "training" if self.learn.training else "validation")
