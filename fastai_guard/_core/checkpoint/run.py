@@ -22,7 +22,7 @@ from .format.contents import FitSetup, Header
 from .store.folder import Folder, set_aside, shown
 from ..fit.call import Call
 from ..items.fingerprint import Fingerprint, fingerprint
-from ..items.positions import length
+from ..items.sources import length
 
 # %% ../../../nbs/core/checkpoint/run.ipynb #b3f6e36d
 Raised = list[list[str]]  # the code, message and fix of each finding of a `GuardError`

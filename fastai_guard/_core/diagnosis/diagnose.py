@@ -37,7 +37,7 @@ from ..guard.callback import GuardCB
 from ..guard.moments.loss import LossWatcher
 from ..guard.moments.metrics import MetricWatcher, TrackerWatcher
 from ..guard.moments.setup import SETUP_WATCHERS, FirstStepWatcher, SetupWatcher, gradients_may_move
-from ..items.positions import batch_size, length
+from ..items.sources import length, source_of
 from ..state import network
 from ..state.callbacks import OwnCallback
 from ..state.optimizers import groups
@@ -69,7 +69,8 @@ class _LastBatchWatcher(Watcher):
 
     def start(self) -> None:
         loader = self.learn.dls.train
-        rows, bs = length(getattr(loader, "dataset", None)), batch_size(loader)
+        source = source_of(loader)
+        rows, bs = source.n_items, source.batch_size
         if rows and bs and rows % bs == 1 and length(loader) == rows // bs + 1:
             for name, module in network.modules(self.learn).items():
                 if isinstance(module, BatchNorm):

@@ -30,8 +30,8 @@ from .recovery.memory import MemoryWatcher
 from .recovery.return_point import ReturnPointWatcher
 from .recovery.rows import RowFilter
 from .summary import RecoverySummaryWatcher, SummaryWatcher
-from ..items.positions import loaders_of
 from ..items.showing import drawers
+from ..items.sources import loaders_of
 from ..state.snapshot import Snapshot
 
 # %% ../../../nbs/core/guard/callback.ipynb #2d4a0eb5

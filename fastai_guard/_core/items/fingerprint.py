@@ -155,7 +155,7 @@ class Fingerprint(TypedDict):
     columns: dict[str, list[int]]  # for each, a hash of its rows in order, and the sum of their hashes
     unread: str  # Why nothing but the number of items is known, if that is so. Older checkpoints lack it
 
-
+# %% ../../../nbs/core/items/fingerprint.ipynb #3b3c4a77
 def _columns(dataset: Any, n: int, tell: Callable[[str], object]) -> Iterator[tuple[str, Any]]:
     collections = {id(rows): rows for rows in per_row(dataset, n)}.values() or [fetched(dataset, n, tell)]
     used = {name for key in ("cat_names", "cont_names", "y_names") for name in L(fields(dataset).get(key))}
@@ -185,7 +185,7 @@ class ItemChange(NamedTuple):
     splits: list[int]  # Those that differ: 0 is training, 1 is validation
     columns: list[str]  # The table's columns that differ, if it is a table
 
-
+# %% ../../../nbs/core/items/fingerprint.ipynb #5dfb31c6
 def _differing_columns(saved: Fingerprint, present: Fingerprint) -> list[str]:
     shared = saved["columns"].keys() & present["columns"].keys()  # a column that only one run has is not in use
     names = [

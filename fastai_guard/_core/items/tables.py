@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Table', 'table_of', 'input_columns', 'target_columns', 'used_columns', 'numbers', 'number_matrix', 'statistics',
-           'in_own_units', 'row_digests', 'rows_with_unseen_label']
+           'in_own_units', 'row_digests']
 
 # %% ../../../nbs/core/items/tables.ipynb #9962ca1f
 from collections.abc import Hashable, Iterable, Sequence
@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 import pandas as pd
-from fastai.data.transforms import Categorize, Normalize
+from fastai.data.transforms import Normalize
 from fastcore.foundation import L
 from fasttransform import Pipeline
 
@@ -83,14 +83,3 @@ def in_own_units(table: Table, positions: Sequence[int]) -> np.ndarray:
 def row_digests(table: Table, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
     "A 64-bit hash of the inputs and the targets in each row."
     return pd.util.hash_pandas_object(table.items[used_columns(table)].iloc[positions], index=False).to_numpy()
-
-# %% ../../../nbs/core/items/tables.ipynb #4d5a9084
-def rows_with_unseen_label(train: Table, valid: Table) -> list[int]:
-    "The positions of the validation rows whose label no training row has, if that has left a number without a class."
-    vocabs = [proc.vocab for proc in train.procs.fs if type(proc) is Categorize]
-    if not vocabs or len(train.y_names) != 1 or not len(train.items) or not len(valid.items):
-        return []
-    known, codes = (numbers(table.items[train.y_names[0]]) for table in (train, valid))
-    if max(known.max(), codes.max()) < len(vocabs[0]):
-        return []
-    return np.flatnonzero((codes >= 0) & ~np.isin(codes, np.unique(known))).tolist()

@@ -21,7 +21,7 @@ from ...base.origins import unpartial
 from ...base.tensors import describe, has_values
 from ...base.upstream import unwrap
 from .settings import as_text
-from ...items.positions import batch_size, length
+from ...items.sources import length, source_of
 from ...state import network, optimizers
 from ...state.generators import no_draws
 from ...state.objects import fields
@@ -96,7 +96,7 @@ def identify(learn: Learner, arguments: dict[str, Any], processes: int) -> dict[
         "schedule (epochs)": arguments["n_epoch"],
         "schedule (start_epoch)": arguments.get("start_epoch", 0),
         **_schedule(learn, arguments),
-        "batch size": batch_size(learn.dls.train),
+        "batch size": source_of(learn.dls.train).batch_size,
         "batch size (accumulated)": [cb.n_acc for cb in learn.cbs if isinstance(cb, GradientAccumulation)],
         "batches in an epoch": length(learn.dls.train),
         "number of processes": processes,

@@ -28,7 +28,7 @@ from ..format.encoding import Slot, child_path, ref_of
 from ..format.packing import Packed, PlainState
 from ..progress.parts import metric_parts
 from ...items.fingerprint import fetched, per_row, sampled, spaced
-from ...items.positions import length
+from ...items.sources import length
 from ...state.callbacks import OwnCallback
 from ...state.objects import fields
 

@@ -18,7 +18,7 @@ from ...base.tensors import tensors_in
 from ...base.upstream import NormLayer
 from ...base.wording import Wording, says
 from .scene import Scene
-from ...items.positions import batch_size, length
+from ...items.sources import length, source_of
 from ...state import network
 
 # %% ../../../../nbs/core/checks/crashes/layer_advice.ipynb #dbccef53
@@ -87,7 +87,11 @@ def layer_dtype_fix(scene: Scene) -> str:
 # %% ../../../../nbs/core/checks/crashes/layer_advice.ipynb #689dd101
 def lone_row(loader: Any, name: str, module: nn.Module) -> Finding:
     "The finding for a BatchNorm that gets one value for each channel from `loader`."
-    rows, bs, layer = length(getattr(loader, "dataset", None)), batch_size(loader), network.label(name, module)
+    rows, bs, layer = (
+        length(getattr(loader, "dataset", None)),
+        source_of(loader).batch_size,
+        network.label(name, module),
+    )
     message = f"A batch of one row leaves {layer} one value for each channel, too few to train on."
     fix = "Use a norm that needs no batch there, such as nn.LayerNorm or nn.GroupNorm."
     if bs == 1:

@@ -14,7 +14,6 @@ from traceback import clear_frames
 from types import FrameType
 
 from fastai.callback.training import GradientAccumulation
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore.basics import first
 from torch import nn
@@ -24,7 +23,7 @@ from ...base.findings import Finding, warning
 from ...base.wording import is_out_of_memory
 from ..moments import Crash
 from ..registry import check
-from ...items.positions import batch_size
+from ...items.sources import source_of
 
 # %% ../../../../nbs/core/checks/crashes/out_of_memory.ipynb #d16b6661
 def _release_closure(frame: FrameType) -> None:
@@ -46,10 +45,10 @@ def free_activations(error: BaseException) -> None:
 # %% ../../../../nbs/core/checks/crashes/out_of_memory.ipynb #c6f3004e
 def _resized(learn: Learner, bs: int, training: bool) -> str:
     loaders = {"train": learn.dls.train, "valid": learn.dls.valid} if training else {"valid": learn.dls.valid}
-    larger = {name: loader for name, loader in loaders.items() if (batch_size(loader) or 0) > bs}
-    if all(isinstance(loader, DataLoader) and not hasattr(loader, "seq_len") for loader in larger.values()):
+    larger = {name: source for name, loader in loaders.items() if ((source := source_of(loader)).batch_size or 0) > bs}
+    if all(source.is_fastai and not source.is_language_model for source in larger.values()):
         return " = ".join([*(f"learn.dls.{name}.bs" for name in larger), str(bs)])
-    return f"Build the loaders with {'bs' if isinstance(learn.dl, DataLoader) else 'batch_size'}={bs}"
+    return f"Build the loaders with {'bs' if source_of(learn.dl).is_fastai else 'batch_size'}={bs}"
 
 
 def _smaller_batches(learn: Learner, bs: int, half: int) -> str:
@@ -85,7 +84,7 @@ def out_of_memory(at: Crash) -> Iterator[Finding]:
     "An accelerator's memory is full."
     if is_out_of_memory(at.error):
         loader = vars(at.learn).get("dl")
-        bs = batch_size(at.learn.dls.train if loader is None else loader)
+        bs = source_of(at.learn.dls.train if loader is None else loader).batch_size
         what, fix = _what_and_fix(at, bs)
         fact = f"The GPU ran out of memory {what}" + (f", with a batch size of {bs}." if bs else ".")
         yield warning("out-of-memory", fact, error_text(at.error), fix=fix, bs=bs, stage=at.stage)

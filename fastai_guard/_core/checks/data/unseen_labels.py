@@ -6,13 +6,26 @@
 __all__ = ['WITHOUT_CLASS', 'unseen_table_label']
 
 # %% ../../../../nbs/core/checks/data/unseen_labels.ipynb #fd27d48e
+import numpy as np
+from fastai.data.transforms import Categorize
 from fastai.learner import Learner
 
 from ...base.findings import Finding
 from ...items.sources import split_sources
-from ...items.tables import rows_with_unseen_label
+from ...items.tables import Table, numbers
 
 # %% ../../../../nbs/core/checks/data/unseen_labels.ipynb #f7dd2911
+def _rows_with_unseen_label(train: Table, valid: Table) -> list[int]:
+    "The positions of the validation rows whose label no training row has, if that has left a number without a class."
+    vocabs = [proc.vocab for proc in train.procs.fs if type(proc) is Categorize]
+    if not vocabs or len(train.y_names) != 1 or not len(train.items) or not len(valid.items):
+        return []
+    known, codes = (numbers(table.items[train.y_names[0]]) for table in (train, valid))
+    if max(known.max(), codes.max()) < len(vocabs[0]):
+        return []
+    return np.flatnonzero((codes >= 0) & ~np.isin(codes, np.unique(known))).tolist()
+
+# %% ../../../../nbs/core/checks/data/unseen_labels.ipynb #be4fa162
 WITHOUT_CLASS = "code == 'target-out-of-range'"  # picks such items from `Report.bad_items`
 
 
@@ -21,7 +34,7 @@ def unseen_table_label(learn: Learner) -> Finding | None:
     train, valid = split_sources(learn)
     if train.table is None or valid.table is None:
         return None
-    if not (positions := rows_with_unseen_label(train.table, valid.table)):
+    if not (positions := _rows_with_unseen_label(train.table, valid.table)):
         return None
     items = valid.named(positions)
     message = f"No training row has the label of {items}.\nfastai has numbered that label, but made no class for it"

@@ -34,7 +34,7 @@ from .kinds import AS_CLASSES, LossKind, is_whole, loss_kind
 from .last_step import Bounds, ends_in_head, output_bounds
 from ..moments import Crash, Moment
 from ..registry import check
-from ...items.positions import length
+from ...items.sources import length
 from ...state import network
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #ac5f177d

@@ -30,16 +30,16 @@ from fastai_guard._core.checks.metrics.mismatch import (
     is_out_of_resources,
 )
 from ...fit.replay import harmless, predict, send, shaping_cbs
-from ...items.positions import batch_size
-from ...items.reading import evenly_spaced, is_indexed, is_language_model, read_batch, reading
+from ...items.sources import evenly_spaced, source_of
 from ...state.callbacks import users_listen
 
 # %% ../../../../nbs/core/checks/metrics/early.ipynb #2a5a0bcd
 def _validation_batch(loader: Any) -> Any:
-    with reading(loader):
-        if is_language_model(loader):
+    source = source_of(loader)
+    with source.reading():
+        if source.is_language_model:
             return loader.one_batch()
-        return read_batch(loader, evenly_spaced(len(loader.dataset), batch_size(loader) or 1))
+        return source.read_batch(evenly_spaced(source.n_items, source.batch_size or 1))
 
 # %% ../../../../nbs/core/checks/metrics/early.ipynb #82336e7b
 MOST_EASY_VALUES = 2**22
@@ -126,7 +126,7 @@ def try_metrics(learn: Learner) -> MetricTrial | None:
     loaders: Sequence[Any] = getattr(learn.dls, "loaders", ())
     if not _on_predictions(learn) or "gan_trainer" in vars(learn):
         return None
-    if len(loaders) < 2 or not is_indexed(loaders[1]):
+    if len(loaders) < 2 or not source_of(loaders[1]).is_indexed:
         return None
     own, every = shaping_cbs(learn, users_too=False), shaping_cbs(learn, users_too=True)
     trial = _trial(learn, own)

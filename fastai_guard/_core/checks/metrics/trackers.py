@@ -25,7 +25,7 @@ from ...base.origins import is_fastais
 from .mismatch import own_metrics, owners_in
 from ..moments import Crash, Moment
 from ..registry import check
-from ...items.positions import length
+from ...items.sources import length
 
 # %% ../../../../nbs/core/checks/metrics/trackers.ipynb #0da26499
 def trackers_of(learn: Learner) -> list[TrackerCallback]:

@@ -9,22 +9,21 @@ __all__ = ['empty_loader', 'used_up']
 from collections.abc import Iterator
 from typing import Any
 
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 
 from ...base.findings import Fault, counted, fatal
 from ..moments import EpochStart, Inspection, NoBatches, WithoutBatch
 from ..registry import check
-from ...items.positions import batch_size, length
+from ...items.sources import length, source_of
 
 # %% ../../../../nbs/core/checks/setup/loaders.ipynb #716a1fdf
 def _no_batch_fix(learn: Learner, loader: Any, rows: int | None) -> tuple[str, str]:
     "A note on why `loader` has no batch, and the fix."
-    if not any(length(getattr(each, "dataset", each)) for each in learn.dls.loaders):
+    if not any(source_of(each).n_items for each in learn.dls.loaders):
         note = "no loader has any data, which is how export leaves a learner"
         return note, "learn.dls = dls  # after load_learner, build the DataLoaders again and attach them"
     if rows and getattr(loader, "drop_last", False):
-        fix = f"learn.dls.train.bs = {rows}" if isinstance(loader, DataLoader) else f"Build it with batch_size={rows}."
+        fix = f"learn.dls.train.bs = {rows}" if source_of(loader).is_fastai else f"Build it with batch_size={rows}."
         return "drop_last drops the one batch that there is, since it is not full", fix
     return "", "Check the path, the filters and the split that made the training set."
 
@@ -35,11 +34,12 @@ def empty_loader(at: EpochStart | WithoutBatch | Inspection) -> Iterator[Fault]:
     loader = at.loader if isinstance(at, EpochStart) else at.learn.dls.train
     if length(loader) != 0:
         return
-    rows, bs = length(getattr(loader, "dataset", loader)), batch_size(loader)
+    source = source_of(loader)
+    rows, bs = length(source.dataset), source.batch_size
     drops = getattr(loader, "drop_last", False)
     message = f"The training loader has no batch: {counted(rows or 0, 'row')}, bs={bs}, drop_last={drops}."
     note, fix = _no_batch_fix(at.learn, loader, rows)
-    if isinstance(loader, DataLoader) and hasattr(loader, "seq_len") and length(loader.dataset):  # one long text
+    if source.is_language_model and rows:  # one long text
         message, note = f"The training loader has no batch: its texts have too few tokens for bs={bs}.", ""
         fix = "Build the loaders with a smaller bs, or with more text."
     yield fatal("empty-loader", message, note, fix=fix, rows=rows, bs=bs, drop_last=drops)

@@ -20,7 +20,7 @@ from ...checks.loss.last_step import Bounds
 from ...checks.loss.targets import OneTarget, Targets, TargetsSeen, may_be_one_class, pooled, targets_of
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from .crashes import CheckingWatcher
-from ...items.positions import length
+from ...items.sources import length
 
 # %% ../../../../nbs/core/guard/moments/loss.ipynb #cc25d359
 CODES_OF_THE_LOSS = ("output-mismatch", "loss-broadcast", "target-mismatch", "not-learning", "blow-up")

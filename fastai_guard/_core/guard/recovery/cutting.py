@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...base.tensors import leaves
 from ...base.upstream import BatchNorm, unwrap
-from ...items.reading import is_language_model
+from ...items.sources import source_of
 
 # %% ../../../../nbs/core/guard/recovery/cutting.ipynb #78bca81c
 def n_rows(batch: Any) -> int:
@@ -26,7 +26,7 @@ def n_rows(batch: Any) -> int:
 
 def can_cut(learn: Learner) -> bool:
     "Whether the rows of the present batch can be run apart."
-    carries_state = hasattr(unwrap(learn.model), "reset") or is_language_model(learn.dl)
+    carries_state = hasattr(unwrap(learn.model), "reset") or source_of(learn.dl).is_language_model
     return n_rows((learn.xb, learn.yb)) > 0 and not carries_state
 
 # %% ../../../../nbs/core/guard/recovery/cutting.ipynb #af4a45a5

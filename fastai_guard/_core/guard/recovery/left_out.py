@@ -14,9 +14,7 @@ from ...base.findings import Finding, noted
 from ...fit.context import Fit
 from ...fit.events import Phase, before_callbacks
 from ...fit.watcher import Watcher
-from ...items.names import dataset_of, drop_advice, named
-from ...items.positions import batch_size, loaders_of
-from ...items.reading import is_indexed, is_prebatched
+from ...items.sources import source_of
 
 # %% ../../../../nbs/core/guard/recovery/left_out.ipynb #09cd3c61
 MOST_LEFT_OUT = 0.2  # of the items of a split
@@ -24,9 +22,9 @@ MOST_LEFT_OUT = 0.2  # of the items of a split
 
 def _pass_size(fit: Fit, rows: int) -> int:
     "How many items one pass over the present loader gives, on all ranks."
-    loader = fit.learn.dl
-    drawn = len(loader) * (batch_size(loader) or rows) * fit.ranks.size
-    return min(drawn, len(dataset_of(loader))) if is_indexed(loader) and not is_prebatched(loader) else drawn
+    source = source_of(fit.learn.dl)
+    drawn = len(source.loader) * (source.batch_size or rows) * fit.ranks.size
+    return min(drawn, source.n_items) if source.is_indexed and not source.is_prebatched else drawn
 
 # %% ../../../../nbs/core/guard/recovery/left_out.ipynb #228fb89a
 def _repaired(learn: Learner, cause: Finding, why: str, positions: Sequence[int], so_far: Sequence[int]) -> Finding:
@@ -34,10 +32,11 @@ def _repaired(learn: Learner, cause: Finding, why: str, positions: Sequence[int]
     if not positions:
         message = f"Some {split} rows were left out, and the loader cannot tell which items they are: {why}."
         return Finding(cause.code, "repaired", message, {"split": split}, "print(learn.check_data())  # lists them")
-    items, fix = named(learn.dl, sorted(positions), split), cause.fix
+    source = source_of(learn.dl, learn, split)
+    items, fix = source.named(sorted(positions)), cause.fix
     if cause.code != "target-out-of-range" and cause.evidence.get("kind") != "size":  # dropping those can lose a class
         listing = f"""set(learn.guard.report.bad_items.query("split == '{split}'")["item"])"""
-        fix = drop_advice(named(learn.dl, sorted(so_far), split), loaders_of(learn).values(), "", listing)
+        fix = source.drop_advice(source.named(sorted(so_far)), "", listing)
         fix = f"This goes for all that were left out so far. {fix}" if len(so_far) > len(positions) else fix
     return Finding(cause.code, "repaired", f"The guard left out {items}: {why}.", items.evidence, fix)
 

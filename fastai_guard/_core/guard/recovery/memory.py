@@ -30,7 +30,7 @@ from ...fit.watcher import Watcher
 from ...fit.wrapping import replaced
 from ..batches.skipping import SkipWatcher
 from .cutting import can_cut, fewest_rows, n_rows
-from ...items.positions import batch_size
+from ...items.sources import source_of
 
 # %% ../../../../nbs/core/guard/recovery/memory.ipynb #83ea9f73
 class CannotCut(Exception):
@@ -153,7 +153,7 @@ class MemoryWatcher(Watcher):
             self.report(news)
 
     def finding(self) -> Finding:
-        rows, bs = self.rows[self.split], batch_size(self.learn.dl) or n_rows(self.learn.xb)
+        rows, bs = self.rows[self.split], source_of(self.learn.dl).batch_size or n_rows(self.learn.xb)
         message = f"A {self.split} batch of {bs} rows does not fit in memory, so it now runs in parts of {rows} rows."
         fix = f"Build the loaders with val_bs={rows}."
         if self.learn.training:

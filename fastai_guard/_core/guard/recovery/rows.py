@@ -25,8 +25,8 @@ from ...fit.watcher import Watcher
 from ..batches.skipping import SkipWatcher
 from .cutting import can_cut, fewest_rows, n_rows
 from .left_out import LeftOutWatcher
-from ...items.order import batch_positions
 from ...items.positions import locate
+from ...items.sources import source_of
 
 # %% ../../../../nbs/core/guard/recovery/rows.ipynb #62f1ee77
 def _holds(values: Any, is_bad: Callable[[Tensor], Tensor], rows: int) -> Tensor:
@@ -113,7 +113,7 @@ class RowFilter(Watcher):
         self.cut(len(rows), self.kept, found[0][0] if found else None)
 
     def name(self, cause: Finding, why: str, bad: Tensor) -> None:
-        drawn = batch_positions(self.learn.dl, self.learn.iter)
+        drawn = source_of(self.learn.dl).batch_positions(self.learn.iter)
         if len(drawn) != len(bad) or not self.left_out.is_known(compress(drawn, bad.tolist())):
             self.left_out.add(cause, why, locate(self.learn, bad)[1].get("items", ()))
 
