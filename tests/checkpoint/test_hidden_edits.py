@@ -156,3 +156,21 @@ def test_columns_in_another_order_are_named_in_a_rerun_and_a_load():
     assert finding(learner("bmi", "age", "bp").load("model"), "load-mismatch").fix.endswith(
         "cont_names=['age', 'bmi', 'bp']"
     )
+
+
+def test_a_fit_that_is_passed_over_says_when_its_items_were_only_counted():
+    class Drawn(torch.utils.data.Dataset):
+        def __init__(self):
+            self.generator = torch.Generator()
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, n):
+            return torch.rand(64, generator=self.generator), n % 10
+
+    for _ in range(2):
+        learn = make()
+        learn.dls = DataLoaders(*(torch.utils.data.DataLoader(Drawn(), 32) for _ in range(2)))
+        learn.fit(1, cbs=CheckpointCB("run"))
+    assert finding(learn, "fit-already-done").message.count("only the number of items was compared") == 1

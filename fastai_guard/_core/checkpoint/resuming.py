@@ -74,7 +74,14 @@ def _pass_over(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
         restore_hypers(learn.opt, hypers)
     message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
     fix = f"To train again from the start, use another name, or CheckpointCB({fname!r}, resume=False)."
-    in_run.report_on_files(warning("fit-already-done", message, fix=fix, file=str(file), fit=run.standing.fit))
+    unread = {
+        f"only the number of items was compared: {split['unread']}"
+        for split in in_run.setup["items"]
+        if split["unread"]
+    }
+    in_run.report_on_files(
+        warning("fit-already-done", message, *sorted(unread), fix=fix, file=str(file), fit=run.standing.fit)
+    )
     changed = [d for d in among(in_run.differences, SHAPING) if d.name not in run.standing.accepted]
     if changed and run.fit_state is not FitState.BEHIND:
         in_run.report_on_files(goes_on_with_changes(run.folder.path, fname, changed, passed_over=True))

@@ -50,8 +50,8 @@ class Standing:
 # %% ../../../nbs/core/checkpoint/run.ipynb #a94a2c0c
 def setup_hash(setup: FitSetup) -> str:
     "A short text that stands for what is fixed in `setup`."
-    fixed = [setup["identity"], setup["items"], setup["settings"].get("loss")]
-    return short_hash(json.dumps(fixed, sort_keys=True))
+    items = [{"rows": split["rows"], "columns": split["columns"]} for split in setup["items"]]
+    return short_hash(json.dumps([setup["identity"], items, setup["settings"].get("loss")], sort_keys=True))
 
 # %% ../../../nbs/core/checkpoint/run.ipynb #3ac5cc4b
 class FitState(Enum):
