@@ -23,8 +23,9 @@ def fitted(epochs, rate, **options):
 
 
 def resumed(folder, epochs, rate, **options):
+    crash = raise_once("after_batch", 20, OSError("the disk is gone"))
     with pytest.raises(OSError):
-        make(cbs=[CheckpointCB(folder), raise_once("after_batch", 20, OSError())], **options).fit_one_cycle(epochs, rate)
+        make(cbs=[CheckpointCB(folder), crash], **options).fit_one_cycle(epochs, rate)
     learn, _ = fitted(epochs, rate, cbs=[CheckpointCB(folder)], **options)
     return learn, None
 
@@ -65,7 +66,10 @@ RUNS = {
         {"nonfinite-input", "target-out-of-range", "out-of-memory"},
     ),
     "resumed": (lambda folder: resumed(folder, 4, 0.01, model=plain, xy=with_cell(math.nan)), {"nonfinite-input"}),
-    "resumed with actions": (lambda folder: resumed(folder, 4, 0.01, xy=bad_rows(), guard=RECOVER), {"nonfinite-input"}),
+    "resumed with actions": (
+        lambda folder: resumed(folder, 4, 0.01, xy=bad_rows(), guard=RECOVER),
+        {"nonfinite-input"},
+    ),
     "sweep": (lambda _: swept("safe_lr_find", num_it=30), {"nonfinite-input"}),
     "tuning": (lambda _: swept("tune_lr", budget=40), {"nonfinite-input"}),
     "diagnosis": (lambda _: diagnosed(), set()),

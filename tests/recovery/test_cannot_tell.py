@@ -10,7 +10,7 @@ from kit import make, nonfinite, regression
 from recovery.test_recovery import RECOVER
 
 
-@pytest.mark.parametrize("question, rate", [("a wild batch", 1e3), ("harder data", 1.6)])
+@pytest.mark.parametrize("question, rate", [("a wild batch", 1e3), ("harder data", 0.9)])
 def test_a_batch_that_cannot_be_run_again(question, rate):
     def loss(pred, y):
         if torch.is_grad_enabled() == learn.training and y is learn.y:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from traceback import walk_tb
 
-from ..base.findings import LIBRARIES, Fault, Finding, GuardError, Repair, fact_of, noted
+from ..base.findings import LIBRARIES, Fault, Finding, GuardError, Repair, fact_of, fatal, noted
 from ..base.options import Guard
 from ..base.origins import package_of
 from ..base.reporter import Reporter
@@ -24,13 +24,7 @@ def unexplained(error: Exception) -> Finding:
     frame, line = ([pair for pair in frames if package_of(pair[0]) not in LIBRARIES] or frames)[-1]
     place, kind = f"{frame.f_code.co_filename}, line {line}, in {frame.f_code.co_name}", type(error).__name__
     message = f"{kind} was raised, and the guard cannot tell why.\n{str(error).strip()[:500]}\nat {place}"
-    return Finding(
-        "unexplained",
-        "error",
-        message,
-        {"exception": kind, "place": place},
-        "learn.fit(1)  # shows the whole traceback",
-    )
+    return fatal("unexplained", message, fix="learn.fit(1)  # shows the whole traceback", exception=kind, place=place)
 
 # %% ../../../nbs/core/diagnosis/collector.ipynb #b9f759a0
 class Collector(Reporter):

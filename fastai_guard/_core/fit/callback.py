@@ -14,7 +14,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from ..base.findings import Finding
+from ..base.findings import Finding, warning
 from ..base.options import Guard
 from ..base.reporter import Reporter
 from .context import Fit, running
@@ -47,7 +47,7 @@ def fit_replaced(cb: Callback) -> Finding:
     fit = type(cb.learn).fit
     message = f"{type(cb).__name__} can do nothing here: {fit.__module__}.{fit.__qualname__} has replaced Learner.fit."
     fix = "In a subclass of Learner, call super().fit(...). Import a library that patches it before fastai_guard."
-    return Finding("guard-bypassed", "warning", message, {"method": "fit"}, fix)
+    return warning("guard-bypassed", message, fix=fix, method="fit")
 
 # %% ../../../nbs/core/fit/callback.ipynb #ac841e31
 def guards_of(learn: Learner) -> list[Guard]:

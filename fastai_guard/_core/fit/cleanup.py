@@ -19,7 +19,7 @@ from ..base.origins import is_fastais
 from ..base.upstream import drop_batch, hook_tables
 from ..state import network
 from ..state.callbacks import is_observer
-from ..state.graph import fields
+from ..state.objects import fields
 from ..state.optimizers import restore_hypers
 
 # %% ../../../nbs/core/fit/cleanup.ipynb #36aa7fab
@@ -55,7 +55,7 @@ def _open_files(learn: Learner) -> list[Any]:
     values = [value for cb in learn.cbs if hasattr(type(cb), "after_fit") for value in vars(cb).values()]
     return [f for f in values if isinstance(f, io.IOBase) and str(getattr(f, "name", "<"))[:1] != "<"]
 
-
+# %% ../../../nbs/core/fit/cleanup.ipynb #962841e2
 class Cleanup:
     "Made at the start of a fit. Each of its `steps` can be run any number of times."
 
@@ -65,9 +65,8 @@ class Cleanup:
         self.dls, self.loaders = learn.dls, list(getattr(learn.dls, "loaders", ()))
         self.handles = {handle for table in _hook_tables(learn) for handle in table}
         self.files = _open_files(learn)
-        self.grad_mode = partial(
-            torch.set_grad_enabled, torch.is_grad_enabled()
-        )  # Ctrl-C can cut a no_grad block short
+        # Ctrl-C can cut a no_grad block short.
+        self.grad_mode = partial(torch.set_grad_enabled, torch.is_grad_enabled())
         self.steps = [self.autocast, self.end_fastais, self.detach, self.unhook, self.settle]
 
     def end_fastais(self) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from fastai.learner import Learner
 
 from ..base.digests import file_digest
-from ..base.findings import Finding
+from ..base.findings import Finding, warning
 
 # %% ../../../nbs/core/fit/files.ipynb #f15df166
 class SavedFiles:
@@ -26,7 +26,7 @@ class SavedFiles:
 
 saved_files = weakref.WeakKeyDictionary[Learner, SavedFiles]()
 
-
+# %% ../../../nbs/core/fit/files.ipynb #44299544
 def _name(learn: Learner, file: Path) -> str:
     file, home = Path(os.path.abspath(file)), os.path.abspath(learn.path)
     return (file.relative_to(home) if file.is_relative_to(home) else file).as_posix()
@@ -57,4 +57,4 @@ def note_loaded(learn: Learner, file: object) -> list[Finding]:
         "\nthe fit's result came from a checkpoint, so it did not save the file again"
     )
     fix = "Give each fit's file its own name, as in SaveModelCallback(fname=f'best{fold}'), and train again."
-    return [Finding("load-mismatch", "warning", message, {"file": str(file)}, fix)]
+    return [warning("load-mismatch", message, fix=fix, file=str(file))]

@@ -32,7 +32,8 @@ from ..guard.batches.screening import ScreenWatcher
 from ..guard.batches.skipping import SkipWatcher
 from ..guard.callback import GuardCB
 from ..guard.divergence.trend import LogWatcher
-from ..guard.moments.setup import SETUP_WATCHERS
+from ..guard.moments.crashes import CrashWatcher
+from ..guard.moments.setup import SetupWatcher
 from ..state import network
 from ..state.snapshot import Snapshot, limits_of
 
@@ -134,7 +135,7 @@ class Runner:
     ) -> bool:
         "Train under `watcher`, with `cbs` and without `drop`. True if a blow-up made it raise."
         try:
-            mock_fit(watcher.fit, [_QuickScreen, watcher, *SETUP_WATCHERS], n_epoch, [*cbs, *self.cbs], drop)
+            mock_fit(watcher.fit, [_QuickScreen, watcher, SetupWatcher, CrashWatcher], n_epoch, [*cbs, *self.cbs], drop)
         except _BlownUp:
             return True
         return False

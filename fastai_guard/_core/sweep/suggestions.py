@@ -15,7 +15,7 @@ from fastai.callback.schedule import valley
 from fastai.torch_core import tensor
 from torch import Tensor
 
-from ..base.findings import Finding, counted
+from ..base.findings import Finding, counted, fatal, warning
 from ..base.origins import is_fastais, unpartial
 from ..base.reporter import Reporter
 from .curve import Curve
@@ -29,7 +29,7 @@ def _no_suggestion(curve: Curve, points: int, also: str = "") -> Finding:
     message = f"The sweep has {counted(points, 'usable point')}, too few to suggest a rate from{also}: {curve.ending}"
     start_lower = "learn.safe_lr_find(start_lr=1e-9, num_it=200)  # start lower, and take smaller steps"
     fix = curve.fault.fix if curve.fault else start_lower
-    return Finding("no-suggestion", "error", message.rstrip(".") + ".", {"points": points}, fix)
+    return fatal("no-suggestion", message.rstrip(".") + ".", fix=fix, points=points)
 
 # %% ../../../nbs/core/sweep/suggestions.ipynb #436c6ddc
 SMALLEST_FALL = 0.01
@@ -46,7 +46,7 @@ def _flat_curve(curve: Curve) -> list[Finding]:
         return []
     message = f"The loss never fell during the sweep (it began at {losses[0]:.4g}), so no rate can be read from it."
     fix = "learn.diagnose()  # if it finds nothing, widen start_lr and end_lr; a model that has converged is flat too"
-    return [Finding("flat-curve", "warning", message, {"loss": float(losses[0])}, fix)]
+    return [warning("flat-curve", message, fix=fix, loss=float(losses[0]))]
 
 # %% ../../../nbs/core/sweep/suggestions.ipynb #b6a5c28a
 Suggestion = tuple[float, Any]  # A rate, and its point on the plot
@@ -57,7 +57,7 @@ def name_of(func: SuggestFunc) -> str:
     "The field of the result that holds the rate of `func`."
     return getattr(unpartial(func), "__name__", type(func).__name__)
 
-
+# %% ../../../nbs/core/sweep/suggestions.ipynb #2e770c2a
 def _suggest(func: SuggestFunc, lrs: Tensor, losses: Tensor, curve: Curve, reporter: Reporter) -> Suggestion:
     try:
         return func(lrs, losses.tolist() if unpartial(func) is valley else losses, curve.num_it)

@@ -23,7 +23,7 @@ from fastai.torch_core import find_bs
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..base.findings import Finding, fact_of
+from ..base.findings import Finding, fact_of, fatal
 from ..base.tensors import stored
 from ..fit.events import after_callbacks, before_callbacks
 from ..state.generators import global_generators
@@ -176,7 +176,7 @@ def _no_suggestion(watcher: _SweepWatcher) -> Finding:
     why, fix = "a callback cut its training short.", "Take away the callback that cancels batches or epochs."
     if culprit := watcher.last_bad:
         why, fix = f"its batches were not finite. {fact_of(culprit)}", culprit.fix
-    return Finding("no-suggestion", "error", f"tune_lr has no loss to choose a rate from: {why}", {"points": 0}, fix)
+    return fatal("no-suggestion", f"tune_lr has no loss to choose a rate from: {why}", fix=fix, points=0)
 
 
 def run_sweep(budget: Budget, low: float, high: float, steps: int, stops_early: bool = False) -> Sweep:

@@ -22,7 +22,7 @@ from fastcore.basics import noop, patch
 from fastcore.foundation import L
 from fastprogress.fastprogress import progress_bar
 
-from ..base.findings import Finding
+from ..base.findings import Finding, warning
 from ..base.options import require_count, require_flag
 from ..base.reporter import say
 from fastai_guard._core.sweep.choosing import (
@@ -79,7 +79,7 @@ def _flat_curve(sweep: Sweep, rate: float) -> Finding:
     loss, _ = start_of(sweep.losses)
     message = f"No rate lowered the loss (it began at {loss:.4g}), so {rate:g} is only a cautious default."
     fix = "learn.diagnose()  # looks for what keeps a model from learning; a model that has converged is flat too"
-    return Finding("flat-curve", "warning", message, {"loss": loss}, fix)
+    return warning("flat-curve", message, fix=fix, loss=loss)
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #b7980fcd
 def _tune(budget: Budget) -> Tuning:

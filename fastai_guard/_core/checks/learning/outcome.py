@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from fastai.callback.training import GradientAccumulation
 
-from ...base.findings import Finding, noted
+from ...base.findings import Finding, noted, warning
 from fastai_guard._core.checks.learning.progress import (
     FIRST_BATCHES,
     STAYED_UP,
@@ -28,7 +28,7 @@ from fastai_guard._core.checks.learning.progress import (
     scores,
 )
 from .vitals import Vitals, WeightSample, vitals
-from ..loss.calls import KINDS
+from ..loss.kinds import loss_kind
 from ..moments import Moment
 from ..registry import check
 from ...state import network
@@ -89,7 +89,7 @@ def _bad_inputs(at: Trained) -> Iterator[Cause]:
 
 
 def _huge_targets(at: Trained) -> Iterator[Cause]:
-    if at.log.baseline is None or KINDS[at.log.baseline.func] != "numbers":
+    if at.log.baseline is None or loss_kind(at.log.baseline.func) != "numbers":
         return
     targets = torch.cat(at.log.first_targets).float()
     if (size := targets.square().nanmean().sqrt().item()) > HUGE_TARGET and first_level(at.log) > size / 2:
@@ -127,11 +127,10 @@ def _unstable(at: Trained, constant: float) -> Iterator[Cause]:
         yield Cause(f"the loss had been down to {means.min():.3g}, and rose again", _lower_rate(at), {})
 
 
-def _explained(code: str, fact: str, evidence: dict[str, Any], causes: Sequence[Cause]) -> Finding:
+def _explained(code: str, fact: str, causes: Sequence[Cause], **evidence: Any) -> Finding:
     for cause in causes:
-        evidence = evidence | cause.evidence
-    finding = Finding(code, "warning", fact, evidence, causes[0].fix if causes else "")
-    return noted(finding, *(cause.note for cause in causes))
+        evidence |= cause.evidence
+    return warning(code, fact, *(cause.note for cause in causes), fix=causes[0].fix if causes else "", **evidence)
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #44228525
 LEAP = 1000  # times the limit, from one batch to the next
@@ -154,8 +153,7 @@ def blown_up(at: Trained) -> Iterator[Finding]:
     losses = at.log.losses
     first, last = first_level(at.log), median(losses[-STAYED_UP:])
     fact = f"The training loss has blown up: it began at {first:.3g}, and ended at {last:.3g}."
-    evidence = {"first": first, "best": min(losses), "last": last, "lr": at.lr}
-    yield _explained("blow-up", fact, evidence, [*_bad_inputs(at), _rise(at)])
+    yield _explained("blow-up", fact, [*_bad_inputs(at), _rise(at)], first=first, best=min(losses), last=last, lr=at.lr)
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #e0e6cc86
 LEAST_STEPS = 200
@@ -176,8 +174,10 @@ def no_better_than_constant(at: Trained) -> Iterator[Finding]:
         f"The model has not learnt: after {at.steps} steps its training loss is {found.model:.3g}, "
         f"and giving the same answer for every input would score {found.constant:.3g}."
     )
-    evidence = {"steps": at.steps, "loss": found.model, "constant": found.constant, "lr": at.lr}
-    finding = _explained("not-learning", fact, evidence, [*causes, *_hardly_moved(at)])
+    causes += _hardly_moved(at)
+    finding = _explained(
+        "not-learning", fact, causes, steps=at.steps, loss=found.model, constant=found.constant, lr=at.lr
+    )
     yield finding if at.vitals.is_complete else noted(finding, "the guard could not run the model to find dead units")
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #081181b6
@@ -196,4 +196,4 @@ def never_stepped(at: Trained) -> Iterator[Finding]:
     if not batches and not at.learn.yb:
         fix = "Make each item a pair (x, y), or set learn.dls.n_inp to the number of inputs."
         causes.append(Cause("the batches have no targets, so fastai computed no loss", fix, {}))
-    yield _explained("not-learning", "The model has not learnt: the optimizer never took a step.", {"steps": 0}, causes)
+    yield _explained("not-learning", "The model has not learnt: the optimizer never took a step.", causes, steps=0)

@@ -42,7 +42,7 @@ class LossLog:
 
     def add_targets(self, yb: Sequence[Any]) -> None:
         "Note the targets of the batch whose loss was added last."
-        is_near = self.baseline is not None and self.latest_level(WINDOW) > NEAR_CONSTANT * self.first_score
+        is_near = self.baseline is not None and fmean(self.losses[-WINDOW:]) > NEAR_CONSTANT * self.first_score
         if is_near and isinstance(yb[0], Tensor):
             self.targets.append(target_sample(yb[0]))
         else:

@@ -64,11 +64,7 @@ class Verdict(NamedTuple):
     loss: float
     overflowed: bool  # Whether there are gradients that a loss scaler will discard
     culprit: Finding | None  # Why the batch is bad, if it is
-
-    @property
-    def counts(self) -> bool:
-        "Whether the loss belongs in the log. With `ignore`, one that is not finite has no culprit."
-        return not self.culprit and math.isfinite(self.loss)
+    counts: bool  # Whether the loss belongs in the log. With `ignore`, one that is not finite has no culprit
 
 # %% ../../../../nbs/core/guard/batches/screening.ipynb #08a7fdc3
 class ScreenWatcher(Watcher):
@@ -77,7 +73,7 @@ class ScreenWatcher(Watcher):
     order = Phase.SCREEN
     labels: LabelWatcher
     raw = Batch((), ())  # the present batch, before any callback has changed it
-    verdict = Verdict(0.0, False, None)  # on the latest training batch
+    verdict = Verdict(0.0, False, None, False)  # on the latest training batch
     last_good: Batch | None = None
     planned_for: ModelMark | None = None
 
@@ -119,7 +115,7 @@ class ScreenWatcher(Watcher):
         else:  # gradients that overflow are the scaler's business
             loss, state, scaled = self.read(buffers, self.gradients())
         culprit = None if math.isfinite(loss + state) else _find_culprit(self)
-        self.verdict = Verdict(loss, not math.isfinite(scaled), culprit)
+        self.verdict = Verdict(loss, not math.isfinite(scaled), culprit, not culprit and math.isfinite(loss))
         if not culprit:
             self.last_good = Batch(self.learn.xb, self.learn.yb)
 

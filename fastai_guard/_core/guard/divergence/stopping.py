@@ -8,7 +8,7 @@ __all__ = ['LOWEST_SCALE', 'circumstances', 'is_in_rows', 'DivergenceWatcher', '
 # %% ../../../../nbs/core/guard/divergence/stopping.ipynb #4d077de7
 from typing import Any
 
-from ...base.findings import Finding, GuardError, fact_of, listed, noted
+from ...base.findings import Finding, GuardError, fact_of, fatal, listed, noted
 from ...base.tensors import nonfinite
 from ...base.wording import is_numerical
 from ...checks.learning.progress import FIRST_BATCHES
@@ -58,9 +58,7 @@ class DivergenceWatcher(Watcher):
             restored = "nothing was restored, since there is no rollback: load saved weights, or build the model again"
         fix = f"learn.safe_lr_find()  # then train with its rate, or with one far below {evidence['lr']:.3g}"
         evidence["restored"] = self.rollback.point if self.rollback.copy else None
-        return noted(
-            Finding("diverged", "error", f"Training has diverged: {fact}.", evidence, fix), *notes, when, restored
-        )
+        return fatal("diverged", f"Training has diverged: {fact}.", *notes, when, restored, fix=fix, **evidence)
 
     def diverge(self, fact: str, *notes: str) -> None:
         "Raise, unless the code is ignored."
@@ -150,5 +148,4 @@ class LossScaleWatcher(Watcher):
         message = f"The gradients are not finite at any loss scale: it has fallen to {self.scale:.3g}."
         kept = "the scaler discarded those steps, so there was nothing to restore: they did not change the weights"
         fix = "learn.to_fp32()  # the guard then names the gradient that breaks; if none does, use learn.to_bf16()"
-        finding = Finding("loss-scale-collapse", "error", message, evidence | {"scale": self.scale}, fix)
-        self.report(noted(finding, when, kept))
+        self.report(fatal("loss-scale-collapse", message, when, kept, fix=fix, **evidence, scale=self.scale))

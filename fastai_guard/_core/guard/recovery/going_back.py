@@ -64,7 +64,8 @@ def _data_got_harder(point: ReturnPointWatcher) -> bool:
     for weights in (earlier, None):
         runs = [replay(learn, batch, weights=weights) for batch in point.wild.latest]
         if error := first(run.error for run in runs if run.error):
-            point.report(could_not("run a batch again, to tell harder data from too high a rate", error))
+            if not is_numerical(error):  # that would be the weights' doing, and so an answer
+                point.report(could_not("run a batch again, to tell harder data from too high a rate", error))
             return False
         means.append(fmean(run.loss.mean().item() for run in runs))
     then, now = means
