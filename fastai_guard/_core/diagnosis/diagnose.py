@@ -23,7 +23,7 @@ from ..base.findings import GuardError, listed, noted
 from ..base.report import Report
 from ..base.tensors import is_lazy_module, n_values
 from ..base.upstream import BatchNorm
-from ..checks.crashes.batch_of_one import lone_row
+from ..checks.crashes.layer_advice import lone_row
 from ..checks.moments import Inspection, Setup, WithoutBatch, WithoutGradients
 from ..checks.optimizer import wiring
 from .collector import Collector
@@ -34,9 +34,10 @@ from ..fit.trial import mock_fit, without_trace
 from ..fit.watcher import Watcher, assemble
 from ..guard.batches.screening import ScreenWatcher
 from ..guard.callback import GuardCB
+from ..guard.moments.crashes import CrashWatcher
 from ..guard.moments.loss import LossWatcher
 from ..guard.moments.metrics import MetricWatcher, TrackerWatcher
-from ..guard.moments.setup import SETUP_WATCHERS, FirstStepWatcher, SetupWatcher, gradients_may_move
+from ..guard.moments.setup import SetupWatcher, gradients_may_move
 from ..items.sources import length, source_of
 from ..state import network
 from ..state.callbacks import OwnCallback
@@ -49,7 +50,6 @@ class _OneBatch(Watcher):
 
     screen: ScreenWatcher
     setup: SetupWatcher
-    first_step: FirstStepWatcher
     loss: LossWatcher
 
     @after_callbacks("after_backward")
@@ -100,7 +100,7 @@ def _trial(learn: Learner, collector: Collector, thawed: bool = False) -> bool:
     _copy_lazy_model(learn)
     fit = Fit(learn, collector, {})
     batch, metrics, trackers = _OneBatch(fit), MetricWatcher(fit), TrackerWatcher(fit)
-    watchers = assemble(fit, [*SETUP_WATCHERS, batch, _LastBatchWatcher])
+    watchers = assemble(fit, [CrashWatcher, batch, _LastBatchWatcher])
     metrics.loss = batch.loss  # metrics and trackers are tried after the batch, and take no part in it
     unwanted = [cb for cb in learn.cbs if isinstance(cb, ProgressCallback | OwnCallback)]
     with collector.collecting():  # with a stand-in, so that the user's guard records nothing
@@ -113,7 +113,7 @@ def _trial(learn: Learner, collector: Collector, thawed: bool = False) -> bool:
                 foresee()
     if not thawed and "all-frozen" in collector.first:
         return _thaw(learn) and _trial(learn, collector, thawed=True)
-    if not batch.first_step.is_done and learn.opt is not None and not gradients_may_move(learn):
+    if not batch.setup.has_gradients and learn.opt is not None and not gradients_may_move(learn):
         collector.check(WithoutGradients(learn))
     return batch.screen.last_good is not None
 

@@ -15,14 +15,14 @@ from ..base.report import Report
 from ..fit.callback import SupervisingCallback
 from ..fit.context import Fit
 from ..fit.watcher import Watchers
-from .batches.bad_batches import BadBatchWatcher
-from .batches.validation import ValidationWatcher
+from .batches.bad_batches import BadBatchWatcher, ValidationWatcher
 from .divergence.stopping import LossScaleWatcher
+from .moments.crashes import CrashWatcher
 from .moments.items import LabelOrderWatcher, ScaleWatcher
 from .moments.learning import LearningWatcher
 from .moments.loss import OneClassWatcher
 from .moments.metrics import MetricWatcher, TrackerWatcher
-from .moments.setup import SETUP_WATCHERS
+from .moments.setup import SetupWatcher
 from .moments.start_epoch import StartEpochWatcher
 from .recovery.going_back import GoBackWatcher
 from .recovery.items import BadItemWatcher
@@ -36,7 +36,8 @@ from ..state.snapshot import Snapshot
 
 # %% ../../../nbs/core/guard/callback.ipynb #2d4a0eb5
 WATCHERS = (
-    *SETUP_WATCHERS,
+    SetupWatcher,
+    CrashWatcher,
     ValidationWatcher,
     BadBatchWatcher,
     LossScaleWatcher,

@@ -18,7 +18,8 @@ from fastai.losses import FocalLoss, LabelSmoothingCrossEntropy
 from torch import Tensor, nn
 
 from ...base.tensors import plain
-from ..loss.calls import KINDS, Criterion
+from ..loss.calls import Criterion
+from ..loss.kinds import loss_kind
 from ...state import network
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #b5a36f81
@@ -77,9 +78,9 @@ class Baseline(NamedTuple):
             samples = [sample.reshape(-1, 1) for sample in samples]
         seen = torch.cat(samples).cpu().float()
         own = seen.split([len(sample) for sample in samples])[: len(batches)]
-        if KINDS[self.func] == "classes":
+        if loss_kind(self.func) == "classes":
             scorer = _classes(seen, self.classes, self.options)
-        elif KINDS[self.func] == "binary":
+        elif loss_kind(self.func) == "binary":
             scorer = _binary(seen, self.options)
         else:
             scorer = _numbers(seen, partial(self.func, **self.options))
@@ -106,7 +107,7 @@ def _gets_targets(criterion: Criterion, y: Tensor) -> bool:
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #b9856201
 def _has_formula(criterion: Criterion, y: Tensor) -> bool:
-    if KINDS[criterion.func] == "classes":
+    if loss_kind(criterion.func) == "classes":
         return not criterion.target.is_floating_point() and criterion.input.ndim > 1
     pos_weight, columns = criterion.options.get("pos_weight"), y.shape[1] if y.ndim == 2 else 1
     has_weights = criterion.options.get("weight") is not None

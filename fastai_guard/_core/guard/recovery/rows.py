@@ -15,7 +15,7 @@ from fastai.callback.core import CancelBatchException
 from fastcore.basics import first
 from torch import Tensor
 
-from ...base.findings import Finding, GuardError, listed
+from ...base.findings import Finding, GuardError, listed, warning
 from ...base.tensors import map_tensors, tensors_in
 from ...base.wording import is_out_of_memory
 from ...checks.moments import Batch, Crash
@@ -95,7 +95,7 @@ class RowFilter(Watcher):
 
     def take_actions(self, actions: dict[str, Any]) -> None:
         for code, role, labels, message, fix in actions["rules"]:
-            self.causes[Rule(code, role, tuple(labels))] = Finding(code, "warning", message, {}, fix)
+            self.causes[Rule(code, role, tuple(labels))] = warning(code, message, fix=fix)
 
     @before_callbacks("before_batch")
     def filter(self) -> None:
