@@ -32,9 +32,10 @@ WILD = 100  # times the gradient of an ordinary batch
 
 
 def _norm(gradients: Iterable[Tensor | None]) -> float:
-    dense = (stored(grad).to_dense() for grad in gradients if grad is not None)
-    # The squares of a wild gradient overflow float32, and MPS has no float64.
-    return math.hypot(*(float((grad.cpu() if grad.device.type == "mps" else grad).double().norm()) for grad in dense))
+    dense = [stored(grad).to_dense() for grad in gradients if grad is not None]
+    size = math.hypot(*(float(grad.float().norm()) for grad in dense))
+    # The squares of a wild gradient can overflow float32, and MPS has no float64.
+    return size if size < math.inf else math.hypot(*(float(grad.cpu().double().norm()) for grad in dense))
 
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #7980f9ab
 def _huge_rows(batch: Batch) -> Tensor | None:
