@@ -7,7 +7,7 @@ import torch
 from fastai.optimizer import OptimWrapper
 from kit import codes, make
 
-from fastai_guard import GuardCB
+from fastai_guard import GuardCB, GuardError
 from fastai_guard._core.state.optimizers import misplaced_state
 
 
@@ -45,6 +45,17 @@ def test_state_that_may_be_on_the_host_on_purpose_stays_there(sweeps):
         learn.safe_lr_find(num_it=10, suggest_funcs=None, show_plot=False)
     learn.fit(1)
     assert "optimizer-state-device" not in codes(learn) and state_devices(learn) == {"cpu"}
+
+
+def test_a_step_that_fails_on_such_state_is_explained_and_the_fix_works():
+    learn = trained(False, "cpu").add_cb(GuardCB())
+    learn.dls.to("sim")
+    with pytest.raises(GuardError, match="could not tell") as caught:
+        learn.fit(1)
+    assert caught.value.code == "optimizer-state-device"
+    exec(caught.value.findings[0].fix, {"learn": learn})
+    learn.fit(1)
+    assert state_devices(learn) == {"sim"}
 
 
 def test_such_state_follows_a_model_that_has_moved_since_its_snapshot():
