@@ -3643,8 +3643,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_guard/_core/state/records.py'),
                                                   'fastai_guard._core.state.records.remember_all': ( 'core/state/records.html#remember_all',
                                                                                                      'fastai_guard/_core/state/records.py')},
-            'fastai_guard._core.state.scan': { 'fastai_guard._core.state.scan.Scope': ( 'core/state/scan.html#scope',
-                                                                                        'fastai_guard/_core/state/scan.py')},
             'fastai_guard._core.state.snapshot': { 'fastai_guard._core.state.snapshot.Pinned': ( 'core/state/snapshot.html#pinned',
                                                                                                  'fastai_guard/_core/state/snapshot.py'),
                                                    'fastai_guard._core.state.snapshot.Pinned.restore': ( 'core/state/snapshot.html#pinned.restore',

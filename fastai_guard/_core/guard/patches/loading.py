@@ -19,6 +19,7 @@ from fastai.torch_core import get_model
 from fastcore.basics import noop
 from torch import nn
 
+from ...base.errors import error_text
 from ...base.findings import GuardError, noted
 from ...base.origins import is_fastais
 from ...base.signals import to_the_end
@@ -35,12 +36,11 @@ from ...fit.wrapping import around_each, intercepted, replaced
 from ..moments.crashes import explain
 from .saving import NOTE
 from ...items.preparation import Preparation
-from ...state import capture, network
+from ...state import capture
 from ...state.capture import Capture
 from ...state.graph import datasets, walk
 from ...state.optimizers import misplaced_state, notes
 from ...state.records import remember_all
-from ...state.scan import Scope
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #cafb8149
 class _WeightsListener:
@@ -68,7 +68,7 @@ class _WeightsListener:
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #55145a7a
 def _way_back(learn: Learner, module: nn.Module) -> Capture | None:
     try:
-        return Capture(learn, Scope([module, *network.scripted_tensors(learn)], datasets(learn)), gradients=False)
+        return Capture(learn, [module])
     except GuardError as error:
         outcome = "if the load fails, the model will have some of the file's weights"
         reporter_of(learn).report([noted(error.findings[0], outcome, severity="warning")])
@@ -95,7 +95,7 @@ def _load_optimizer(learn: Learner, load: Callable[[Any], object], state: Any) -
         load(state)
         notes(opt).pop("failed_load", None)
     except Exception as error:
-        notes(opt)["failed_load"] = f"{type(error).__name__}: {error}".rstrip(": ")
+        notes(opt)["failed_load"] = error_text(error)
         if not guards_of(learn):
             raise
         undo()

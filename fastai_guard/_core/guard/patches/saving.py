@@ -64,7 +64,7 @@ def _writes_the_file(method: Callable[..., Any]) -> bool:
     "Whether `method` is fastai's own. Any other may make something else of a draft's name."
     return getattr(method, "__globals__", {}).get("__name__") == Learner.__module__
 
-
+# %% ../../../../nbs/core/guard/patches/saving.ipynb #43cb0dd3
 def _save_safely(stock: Callable[..., Any], learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
     with intercepted(get_model(learn.model), "state_dict", partial(_with_note, learn)):
         if not (isinstance(file, str | Path) and _writes_the_file(stock)):
