@@ -20,7 +20,7 @@ from ..base.findings import Finding, fact_of
 from ..base.tensors import stored
 from ..fit.context import Fit
 from ..fit.events import after_callbacks
-from .running import Runner, RunWatcher, fault_of, is_bad_data
+from ..trials.running import Runner, RunWatcher, fault_of, is_bad_data
 
 # %% ../../../nbs/core/sweep/curve.ipynb #6d21180b
 class _StopRule:

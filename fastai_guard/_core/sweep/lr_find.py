@@ -26,8 +26,8 @@ from ..fit.wrapping import around, by_name, defaults_of
 from ..guard.patches.fitting import instead_of_fit
 from ..state.callbacks import own_cbs
 from .curve import Curve, Finder, measure_curve
-from .running import Runner, with_runner
 from .suggestions import FEWEST_POINTS, SKIP_END, Suggestion, name_of, suggest
+from ..trials.running import Runner, with_runner
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #18ff0694
 _SWEEP = "_guard_sweep"

@@ -4,39 +4,93 @@
 
 # %% auto #0
 __all__ = ['LOWEST_RATE', 'HIGHEST_RATE', 'FAST_STEPS', 'SWEEP_STEPS', 'SLOW_RANGE', 'FEWEST_TRIAL_STEPS', 'FEWEST_TRIALS',
-           'USUAL_TRIALS', 'FEWEST_STEPS', 'Tuning']
+           'USUAL_TRIALS', 'FEWEST_STEPS', 'Sweep', 'run_sweep', 'Tuning']
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #190e5f31
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
-from fastai.callback.progress import ProgressCallback
+from fastai.callback.core import CancelFitException, CancelValidException
+from fastai.callback.schedule import SchedExp, SchedNo
 from fastai.learner import Learner
 from fastai.torch_core import defaults, rank_distrib
-from fastcore.basics import noop, patch
+from fastcore.basics import patch
 from fastcore.foundation import L
-from fastprogress.fastprogress import progress_bar
 
-from ..base.findings import Finding, warning
+from ..base.findings import Finding, fact_of, fatal, warning
 from ..base.options import require_count, require_flag
 from ..base.reporter import say
+from ..fit.events import after_callbacks, before_callbacks
 from fastai_guard._core.sweep.choosing import (
+    FAR_RISE,
     has_fallen,
     highest_rate,
     next_trial,
     rate_from_sweep,
     rate_from_trials,
     running_median,
+)
+from .suggestions import SMALLEST_FALL
+from fastai_guard._core.trials.budget import (
+    Budget,
+    Schedule,
+    ScheduleWatcher,
+    batches_per_step,
+    has_risen,
+    progress_over,
+    run_trial,
+    score,
     start_of,
 )
-from .running import with_runner
-from .suggestions import SMALLEST_FALL
-from .trials import Budget, Sweep, batches_per_step, run_sweep, run_trial, score
+from ..trials.running import with_runner
+
+# %% ../../../nbs/core/sweep/tune_lr.ipynb #df82de84
+class Sweep(NamedTuple):
+    "The loss at each rate, not smoothed."
+
+    rates: list[float]
+    losses: list[float]
+
+
+class _SweepWatcher(ScheduleWatcher):
+    def __init__(self, budget: Budget, schedule: Schedule, steps: int, stops_early: bool) -> None:
+        super().__init__(budget, schedule, steps)
+        self.per_step, self.stops_early, self.sweep = budget.per_step, stops_early, Sweep([], [])
+
+    @after_callbacks("after_batch")
+    def keep_point(self) -> None:
+        rates, losses = self.sweep
+        if len(self.losses) >= (len(losses) + 1) * self.per_step:
+            rates.append(self.hypers["lr"])
+            losses.append(fmean(self.losses[-self.per_step :]))
+        if self.is_done() or (self.stops_early and has_risen(losses, FAR_RISE)):
+            raise CancelFitException
+
+    @before_callbacks("before_validate")
+    def skip_validation(self) -> None:
+        raise CancelValidException
+
+# %% ../../../nbs/core/sweep/tune_lr.ipynb #e797b193
+def _no_suggestion(watcher: _SweepWatcher) -> Finding:
+    why, fix = "a callback cut its training short.", "Take away the callback that cancels batches or epochs."
+    if culprit := watcher.last_bad:
+        why, fix = f"its batches were not finite. {fact_of(culprit)}", culprit.fix
+    return fatal("no-suggestion", f"tune_lr has no loss to choose a rate from: {why}", fix=fix, points=0)
+
+
+def run_sweep(budget: Budget, low: float, high: float, steps: int, stops_early: bool = False) -> Sweep:
+    "Raise the rate from `low` to `high` in `steps` steps, or with `stops_early` until the loss blows up."
+    momentum = budget.learn.moms[1]  # that of a one-cycle fit at its highest rate
+    schedule = {"lr": SchedExp(low, high), "mom": SchedNo(momentum, momentum)}
+    watcher = _SweepWatcher(budget, schedule, steps, stops_early)
+    budget.run(watcher)
+    if not watcher.sweep.rates:
+        raise watcher.reporter.error(_no_suggestion(watcher))
+    return watcher.sweep
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #23120816
 LOWEST_RATE, HIGHEST_RATE = 1e-7, 1e3
@@ -78,7 +132,7 @@ class Tuning:
 def _flat_curve(sweep: Sweep, rate: float) -> Finding:
     loss, _ = start_of(sweep.losses)
     message = f"No rate lowered the loss (it began at {loss:.4g}), so {rate:g} is only a cautious default."
-    fix = "learn.diagnose()  # looks for what keeps a model from learning; a model that has converged is flat too"
+    fix = "learn.diagnose(budget=600)  # tries other changes than the rate; a model that has converged is flat too"
     return warning("flat-curve", message, fix=fix, loss=loss)
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #b7980fcd
@@ -94,19 +148,6 @@ def _tune(budget: Budget) -> Tuning:
         budget.runner.reporter.report([_flat_curve(sweep, rate)])
     method = "fit_one_cycle" if budget.has_momentum else "fit"  # the first fails without momentum
     return Tuning(sweep, trials, rate, has_learnt, method)
-
-# %% ../../../nbs/core/sweep/tune_lr.ipynb #eace327a
-@contextmanager
-def _progress(learn: Learner, batches: int) -> Iterator[Callable[[int], None]]:
-    if rank_distrib() or not any(isinstance(cb, ProgressCallback) for cb in learn.cbs):
-        yield noop
-        return
-    bar = progress_bar(range(batches), leave=False)
-    bar.update(0)
-    try:
-        yield bar.update
-    finally:
-        bar.on_iter_end()
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #86183856
 def _plot(tuning: Tuning) -> None:
@@ -141,7 +182,7 @@ def tune_lr(
     cbs = L(cbs)
     require_count("budget", budget, FEWEST_STEPS * batches_per_step(self, cbs))
     require_flag("show_plot", show_plot)
-    with _progress(self, budget) as show_progress:
+    with progress_over(self, budget) as show_progress:
         tuning = with_runner(self, cbs, lambda runner: _tune(Budget(runner, budget, show_progress)))
     if tuning.has_learnt:
         say(f"Train with: learn.{tuning.method}(5, {tuning.rate:g})")

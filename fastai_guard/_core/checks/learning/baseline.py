@@ -37,7 +37,7 @@ Scorer = Callable[[Tensor], Tensor]
 
 
 def _classes(seen: Tensor, classes: int, options: Mapping[str, Any]) -> Scorer:
-    weight = torch.ones(classes) if options.get("weight") is None else options["weight"].float()
+    weight = torch.ones(classes, device="cpu") if options.get("weight") is None else options["weight"].float()
     smoothing, ignored = options.get("label_smoothing", 0.0), options.get("ignore_index", -100)
 
     def labels(y: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _classes(seen: Tensor, classes: int, options: Mapping[str, Any]) -> Scorer:
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #6391b0be
 def _binary(seen: Tensor, options: Mapping[str, Any]) -> Scorer:
-    pos_weight = torch.ones(1) if options.get("pos_weight") is None else options["pos_weight"].flatten()
+    pos_weight = torch.ones(1, device="cpu") if options.get("pos_weight") is None else options["pos_weight"].flatten()
     share = seen.nanmean(0).clamp(1e-6, 1 - 1e-6)
     logit = (pos_weight * share / (1 - share)).log()
     return lambda y: F.binary_cross_entropy_with_logits(logit.expand_as(y), y, pos_weight=pos_weight)
