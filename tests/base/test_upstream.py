@@ -169,3 +169,17 @@ def test_no_other_module_reads_a_private_attribute():
     ours |= {target.id for line in fields for target in line.targets if isinstance(target, ast.Name)}
     read = {n.attr for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[-1] != "_"}
     assert read - ours == {"_getframe", "_make", "_replace", "_fields"}  # all documented by Python
+
+
+def test_writes_to_a_tensor_are_counted():
+    values = torch.zeros(3)
+    values[1:].add_(1)
+    assert upstream.times_written(values) == 1
+
+
+def test_a_function_can_wait_for_the_end_of_a_backward_pass():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    result = 2 * weight
+    result.register_hook(lambda _: upstream.after_backward_pass(lambda: seen.append(weight.grad.item())))
+    result.backward()
+    assert seen == [2]

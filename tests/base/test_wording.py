@@ -20,6 +20,7 @@ from fastai_guard._core.base.errors import error_text
 from fastai_guard._core.base.wording import Wording, is_out_of_memory, says
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a CUDA device can raise this")
+needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="only MPS can raise this")
 NAN = torch.full((2,), torch.nan)
 
 
@@ -162,6 +163,12 @@ ON_A_GPU = {
     Wording.UNSAFE_TO_AUTOCAST: [lambda: under_autocast(F.binary_cross_entropy, ones(1), ones(1))],
     Wording.DEVICE_MEMORY: [lambda: torch.empty(2**45, dtype=torch.uint8, device="cuda")],
 }
+ON_MPS = {
+    Wording.DEVICES: [lambda: nn.Linear(2, 2)(ones(1, 2, device="mps"))],
+    Wording.TYPES: [lambda: nn.Linear(2, 2).to("mps")(ones(1, 2, device="mps").long())],
+    Wording.NO_FLOAT64: [lambda: ones(1).double().to("mps")],
+    Wording.DEVICE_MEMORY: [lambda: torch.empty(2**45, dtype=torch.uint8, device="mps")],
+}
 
 
 def cases(table, marks=()):
@@ -172,7 +179,7 @@ def cases(table, marks=()):
     ]
 
 
-@pytest.mark.parametrize("wording, call", cases(ON_THE_CPU) + cases(ON_A_GPU, needs_cuda))
+@pytest.mark.parametrize("wording, call", cases(ON_THE_CPU) + cases(ON_A_GPU, needs_cuda) + cases(ON_MPS, needs_mps))
 def test_upstream_says_it(wording, call):
     with pytest.raises(Exception) as caught:
         call()
@@ -189,7 +196,8 @@ def test_a_kernel_asserts():
 
 
 def test_every_wording_is_raised_here():
-    assert {*ON_THE_CPU, *ON_A_GPU, Wording.DEVICE_ASSERT} == set(Wording) and len(Wording) == len(Wording.__members__)
+    assert {*ON_THE_CPU, *ON_A_GPU, *ON_MPS, Wording.DEVICE_ASSERT} == set(Wording)
+    assert len(Wording) == len(Wording.__members__)
 
 
 def test_an_error_is_quoted_on_one_short_line():

@@ -38,7 +38,7 @@ _ODD_WIDTH = 513
 def byte_sums(values: Tensor | np.ndarray, width: int = _ODD_WIDTH) -> Tensor:
     "A short vector, on the device of `values`, that changes when they do."
     tensor = values if isinstance(values, Tensor) else as_bytes(values)
-    tensor = stored(tensor) if has_values(tensor) else torch.zeros(0)
+    tensor = stored(tensor) if has_values(tensor) else torch.zeros(0, device="cpu")
     tensor = tensor.int_repr() if tensor.is_quantized else tensor
     if tensor.layout != torch.strided:
         sparse = tensor.to_sparse().coalesce()

@@ -8,29 +8,37 @@ __all__ = ['remove', 'replacing']
 # %% ../../../nbs/core/base/files.ipynb #83aeaee9
 import errno
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # %% ../../../nbs/core/base/files.ipynb #ef190eb8
+_UNSUPPORTED = errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EXDEV, errno.EBUSY
+
+
+def _is_done(action: Callable[..., object], *args: object) -> bool:
+    "Run `action`, with patience. False if the drive will not have it."
+    for seconds in (0.02, 0.05, 0.1, 0.3, 0.5, 1.0, 0):
+        try:
+            action(*args)
+            return True
+        except PermissionError:
+            time.sleep(seconds)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            break
+    return False
+
+
 def _sync(path: Path, flags: int) -> None:
     handle = os.open(path, flags)
     try:
         os.fsync(handle)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP):
-            raise
     finally:
         os.close(handle)
-
-# %% ../../../nbs/core/base/files.ipynb #9e8d2c80
-def _patiently(action: Callable[[], object]) -> object:
-    for seconds in (0.02, 0.05, 0.1, 0.3, 0.5, 1.0):
-        with suppress(PermissionError):
-            return action()
-        time.sleep(seconds)
-    return action()
 
 # %% ../../../nbs/core/base/files.ipynb #3b38008c
 _DRIVE = {"MyDrive", "My Drive", "Shareddrives", "Shared drives", ".shortcut-targets-by-id"}
@@ -44,16 +52,16 @@ def remove(file: Path) -> None:
     with suppress(OSError):
         file.unlink()
 
-# %% ../../../nbs/core/base/files.ipynb #b9cea618
+# %% ../../../nbs/core/base/files.ipynb #74ba0de6
 @contextmanager
 def replacing(file: Path, draft: Path) -> Iterator[Path]:
     "A block that writes `draft`. Only if it succeeds does that replace `file`."
     try:
         yield draft
-        _patiently(lambda: _sync(draft, os.O_RDWR))
-        _patiently(lambda: os.replace(draft, file))
-    except BaseException:
+        _is_done(_sync, draft, os.O_RDWR)
+        if not _is_done(os.replace, draft, file):
+            shutil.copyfile(draft, file)
+    finally:
         remove(draft)
-        raise
     with suppress(OSError):  # not every system can sync a folder
         _sync(file.parent, os.O_RDONLY)

@@ -17,12 +17,12 @@ class Wording(Enum):
 
     # Tensors that a layer or a loss cannot take
     DEVICES = (
-        r"same device|not on the expected device|is on \S+, but expected|Placeholder storage has not been allocated"
+        r"same device|not on the expected device|is on \S+ but expected|Placeholder storage has not been allocated"
     )
     TYPES = (
         r"same dtype|scalar type|Found dtype|[Ii]nput type \(|can't be cast|not implemented for '|mixed dtype"
         r"|input dtype|must have the type|expected target dtype|Expected floating point type|[Ee]xpected dtype"
-        r"|unsafe to autocast|operator, with (a|two) bool tensor"
+        r"|unsafe to autocast|operator, with (a|two) bool tensor|for non-float inputs"
     )
     SHAPES = (
         r"shapes cannot be multiplied|size of tensor \w \(|input batch_size|Given groups=|[Tt]arget size"
@@ -38,6 +38,7 @@ class Wording(Enum):
         r"|Class values must be|is out of bounds: -?\d+, range|embedding_bag: Expected idx"
         r"|which is not in the valid range"
     )
+    NO_FLOAT64 = "MPS framework doesn't support float64|float64 is not supported on MPS"
     BATCH_OF_ONE = "more than 1 value per channel"
     DISTRIBUTION = "to satisfy the constraint|to be within the support"
 
@@ -66,7 +67,10 @@ class Wording(Enum):
 
     # The machine
     DEVICE_ASSERT = "device-side assert"
-    DEVICE_MEMORY = r"(CUDA|HIP|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED"
+    DEVICE_MEMORY = (
+        r"(CUDA|HIP|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED"
+        r"|Invalid buffer size: |CommandBufferCallbackErrorOutOfMemory"
+    )
     HOST_MEMORY = "allocate|not enough memory|bad_alloc"
 
     # Files

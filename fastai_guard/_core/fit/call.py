@@ -24,6 +24,7 @@ class Call:
     fits: int = 0  # How many have begun
     finished: int = 0  # How many have ended without an exception
     returned: bool = False  # Whether the whole call has
+    actions: dict[str, Any] = field(default_factory=dict)  # Recovery's in the latest fit, by the watcher's `key`
 
     @property
     def text(self) -> str:

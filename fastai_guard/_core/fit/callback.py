@@ -18,6 +18,7 @@ from ..base.findings import Finding, warning
 from ..base.options import Guard
 from ..base.reporter import Reporter
 from .context import Fit, running
+from .supervisor import is_supervised_event
 from .watcher import Watchers
 from ..state.callbacks import OwnCallback, own_cbs
 
@@ -28,6 +29,8 @@ class SupervisingCallback(OwnCallback):
     _is_guard = False  # whether it has the options of a `Guard`
 
     def __call__(self, event_name: str) -> Any:
+        if event_name in ("before_fit", "before_batch"):
+            _stand_down_if_bypassed(self.learn)
         if event_name == "before_train" and id(self.learn) not in running and not self.learn.epoch:
             self._bypassed()
         if hasattr(type(self), event_name) or event_name in vars(self):
@@ -38,16 +41,27 @@ class SupervisingCallback(OwnCallback):
         raise NotImplementedError
 
     def _bypassed(self) -> None:
-        "Training has begun, and it did not pass through the package's `Learner.fit`."
+        "Training has begun, and the package cannot supervise it."
         reporter_of(self.learn).report([fit_replaced(self)])
 
 # %% ../../../nbs/core/fit/callback.ipynb #545f4538
 def fit_replaced(cb: Callback) -> Finding:
     "The finding for a fit in which `cb` can do nothing."
+    if id(cb.learn) in running:
+        message = f"{type(cb).__name__} can do nothing here: this learner calls its callbacks in a way of its own."
+        fix = "Where the loop was replaced, send each event as fastai does: self('before_batch')"
+        return warning("guard-bypassed", message, fix=fix, method="__call__")
     fit = type(cb.learn).fit
     message = f"{type(cb).__name__} can do nothing here: {fit.__module__}.{fit.__qualname__} has replaced Learner.fit."
     fix = "In a subclass of Learner, call super().fit(...). Import a library that patches it before fastai_guard."
     return warning("guard-bypassed", message, fix=fix, method="fit")
+
+# %% ../../../nbs/core/fit/callback.ipynb #e919c308
+def _stand_down_if_bypassed(learn: Learner) -> None:
+    if (fit := running.get(id(learn))) and fit.watchers and not fit.is_inferring() and not is_supervised_event():
+        fit.set_watchers([])
+        for cb in own_cbs(learn, SupervisingCallback):
+            cb._bypassed()
 
 # %% ../../../nbs/core/fit/callback.ipynb #ac841e31
 def guards_of(learn: Learner) -> list[Guard]:

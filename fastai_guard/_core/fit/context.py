@@ -54,6 +54,7 @@ class Dispatch:
 class Fit:
     "One supervised run of `Learner.fit`."
 
+    has_failed = False
     failed_in: Stage = "between"
     cleanup: Cleanup  # made once the watchers have started, so that it keeps their repairs
 

@@ -32,6 +32,7 @@ class Step:
     batches = 0  # training batches begun in this epoch
     drawn = 0  # batches drawn in this epoch, those that a resume passes over too
     total = 0  # and in this fit
+    missing = 0  # batches of the present pass that recovery has left out whole
     mark: ModelMark | None = None
     without_grad: Sequence[Tensor] = ()  # the parameters that had no gradient before the batch
     params: Sequence[Tensor] = ()  # of the model, the loss and the optimizer

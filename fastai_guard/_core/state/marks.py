@@ -164,9 +164,9 @@ class ModelMark(Mark):
 
     outline: list[object] | None = None  # for `planned`
 
-    def __init__(self, learn: Learner, earlier: "ModelMark | None" = None) -> None:
+    def __init__(self, learn: Learner, earlier: "ModelMark | None" = None, draws: bool = False) -> None:
         self.trials: _LargeTensorTrials = earlier.trials if earlier else _LargeTensorTrials([], None)
-        super().__init__(learn, [*network.roots(learn).values(), *network.scripted_tensors(learn)])
+        super().__init__(learn, [*network.roots(learn).values(), *network.scripted_tensors(learn)], draws=draws)
 
     def _plan(self, found: Reached, modules: Iterable[nn.Module]) -> None:
         tensors = _changeable(found, modules)

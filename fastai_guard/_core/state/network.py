@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['users_loss', 'inner_loss', 'roots', 'modules', 'parameters', 'buffers', 'weights', 'scripted_tensors', 'namer',
-           'label', 'model_device', 'will_move', 'devices']
+           'label', 'model_device', 'will_move', 'devices', 'has_asserted']
 
 # %% ../../../nbs/core/state/network.ipynb #89992e64
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from fastai.torch_core import default_device
 from torch import Tensor, nn
 
 from ..base.upstream import unwrap
+from ..base.wording import Wording, says
 
 # %% ../../../nbs/core/state/network.ipynb #6679f7bf
 def users_loss(learn: Learner) -> Any:
@@ -112,3 +113,13 @@ def devices(learn: Learner) -> set[torch.device]:
     target = getattr(learn.dls, "device", default_device())
     own = {p.device for p in learn.model.parameters()} | _replica_devices(learn)
     return own if target is None else own | {torch.device(target)}
+
+# %% ../../../nbs/core/state/network.ipynb #32e4be55
+def has_asserted(learn: Learner, error: BaseException) -> bool:
+    "Whether `error` comes from a device-side assert, whatever it says."
+    try:
+        if isinstance(error, RuntimeError):
+            torch.zeros((), device=model_device(learn)).item()
+    except RuntimeError as later:
+        return any(says(each, Wording.DEVICE_ASSERT) for each in (error, later))
+    return bool(says(error, Wording.DEVICE_ASSERT))

@@ -70,7 +70,7 @@ def _suggest(func: SuggestFunc, lrs: Tensor, losses: Tensor, curve: Curve, repor
 def suggest(curve: Curve, funcs: Sequence[SuggestFunc], reporter: Reporter, fewest: int) -> list[Suggestion]:
     "The suggestion of each of `funcs`, which need `fewest` points."
     usable = slice(curve.num_it // 10, max(curve.length - SKIP_END, 0))
-    lrs, losses = tensor(curve.lrs[usable]), torch.tensor(curve.losses[usable])
+    lrs, losses = tensor(curve.lrs[usable], device="cpu"), torch.tensor(curve.losses[usable], device="cpu")
     if (funcs and len(lrs) < fewest) or not curve.lrs:
         reporter.report([_no_suggestion(curve, len(lrs))])
     found = [_suggest(func, lrs, losses, curve, reporter) for func in funcs]

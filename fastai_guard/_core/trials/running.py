@@ -79,8 +79,10 @@ class RunWatcher(Watcher):
         "Whether `bad_run` is long enough to end the run."
         raise NotImplementedError
 
-    @after_callbacks("after_backward")
+    @after_callbacks("after_backward", "before_step")
     def keep_or_skip(self) -> None:
+        if self.skips.screen.suspects:
+            return
         earlier, self.bad_run = self.bad_run, self.skips.run
         if self.bad_run:
             self.skip(self.bad_run[-1])

@@ -41,7 +41,7 @@ def lock(folder: Path, exits: ExitStack) -> list[Finding]:
     name = str(shown(folder))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        exits.enter_context(FileLock(folder / ".lock", timeout=0))
+        exits.enter_context(FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
     except Timeout:
         fact = f"Another run is using {name} right now."
         fix = "Stop the other run, or give this one another name."
@@ -151,7 +151,7 @@ def set_damaged_aside(folder: Folder) -> Iterator[Finding]:
     "Rename the damaged files, so that they are neither met again nor overwritten. Foreign ones stay as they are."
     for file, why in folder.damaged.items():
         with suppress(OSError):
-            why += f"\nit has been renamed to {file.rename(_free_name(file, '.damaged')).name}"
+            why += f"\nit has been renamed to {shutil.move(file, _free_name(file, '.damaged')).name}"
         message = f"{shown(file)} is damaged, so the checkpoint before it is used, if there is one.\n{why}"
         fix = "Check the disk; keep=3 or more leaves more to fall back on."
         yield warning("checkpoint-damaged", message, fix=fix, file=str(shown(file)))

@@ -21,7 +21,7 @@ from fastcore.foundation import L
 from ...state.objects import fields
 
 # %% ../../../../nbs/core/checkpoint/store/history.ipynb #a1363d81
-LogSizes = dict[str, tuple[str, int]]  # by the name that the user gave: the file, and its length in bytes
+LogSizes = dict[str, tuple[str, int, str]]  # by the name that the user gave: the file, its bytes and its encoding
 
 
 def _open_logs(learn: Learner) -> list[CSVLogger]:
@@ -30,15 +30,15 @@ def _open_logs(learn: Learner) -> list[CSVLogger]:
 
 def log_sizes(learn: Learner) -> LogSizes:
     "How far each open `CSVLogger` has written."
-    return {str(cb.fname): (cb.file.name, cb.file.tell()) for cb in _open_logs(learn)}
+    return {str(cb.fname): (cb.file.name, cb.file.tell(), cb.file.encoding) for cb in _open_logs(learn)}
 
 # %% ../../../../nbs/core/checkpoint/store/history.ipynb #88f2cdb8
 def read_logs(sizes: LogSizes) -> dict[str, str]:
     "The text that each log had when its size was taken."
     logs = {}
-    for name, (file, size) in sizes.items():
+    for name, (file, size, encoding) in sizes.items():
         with suppress(FileNotFoundError):  # the user has removed it
-            logs[name] = Path(file).read_bytes()[:size].decode(errors="replace").replace("\r\n", "\n")
+            logs[name] = Path(file).read_bytes()[:size].decode(encoding, "replace").replace("\r\n", "\n")
     return logs
 
 # %% ../../../../nbs/core/checkpoint/store/history.ipynb #18b68117
@@ -78,8 +78,8 @@ def write_logs(learn: Learner, logs: dict[str, str], old_columns: list[str]) -> 
     "Put back what `read_logs` gave."
     for cb in _open_logs(learn):
         if str(cb.fname) in logs:
-            cb.file.flush()
-            text = _with_later_fits(logs[str(cb.fname)], Path(cb.file.name).read_text())
+            cb.file.reconfigure(errors="replace")  # which also flushes it
+            text = _with_later_fits(logs[str(cb.fname)], Path(cb.file.name).read_text(cb.file.encoding, "replace"))
             cb.file.seek(0)
             cb.file.truncate()
             cb.file.write(_log_in_new_columns(text, old_columns, columns(learn)))

@@ -170,6 +170,10 @@ class Writer:
                 own, model, findings = _own_contents(self, position)
         except Exception as error:
             problem = error_text(error), no_room
+            if network.has_asserted(self.learn, error):
+                if not self.fit.has_failed:
+                    raise
+                problem = "a device-side assert has made the GPU unusable", "Restart the kernel."
         if not (problem := next(filter(None, ranks.gather(problem)), None)):
             others = ranks.collect(own if ranks.rank else {})[1:]
             try:

@@ -24,6 +24,7 @@ from ...base.wording import is_out_of_memory
 from ..moments import Crash
 from ..registry import check
 from ...items.sources import source_of
+from ...state import network
 
 # %% ../../../../nbs/core/checks/crashes/out_of_memory.ipynb #d16b6661
 def _release_closure(frame: FrameType) -> None:
@@ -82,7 +83,7 @@ def _what_and_fix(at: Crash, bs: int | None) -> tuple[str, str]:
 @check("out-of-memory")
 def out_of_memory(at: Crash) -> Iterator[Finding]:
     "An accelerator's memory is full."
-    if is_out_of_memory(at.error):
+    if is_out_of_memory(at.error) and not network.has_asserted(at.learn, at.error):
         loader = vars(at.learn).get("dl")
         bs = source_of(at.learn.dls.train if loader is None else loader).batch_size
         what, fix = _what_and_fix(at, bs)

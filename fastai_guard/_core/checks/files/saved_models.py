@@ -52,6 +52,9 @@ class LoadFailed(Moment):
     saved: Preparation | None = None  # How the data was prepared, if the file says
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #1af8261c
+_AS_VOCAB = "as vocab= to a TextBlock, or as text_vocab= to TextDataLoaders"
+
+
 def _prefix(found: Misfits) -> str:
     "What each name in the file has before the model's name for it, if they all have the same."
     if found.fitting or not found.missing or not found.unexpected:
@@ -69,7 +72,7 @@ def _fix_for_text(at: LoadFailed) -> str:
         return "This file is from save_encoder, so load it with learn.load_encoder."
     words = [(saved, own) for name, (saved, own) in found.shapes.items() if name.endswith("encoder.weight")]
     if hasattr(at.learn, "load_encoder") and any(saved[1:] == own[1:] for saved, own in words):
-        return "Build the loaders with the words that the model was trained on: pass its vocabulary as text_vocab="
+        return f"Build the loaders with the words that the model was trained on: pass its vocabulary {_AS_VOCAB}"
     return ""
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #907cf195
@@ -130,7 +133,7 @@ def _vocab_fix(role: str, was: Vocab) -> str:
     if role == COLUMN_ORDER:
         return f"Build the loaders with the columns in their saved order: cont_names={was['first']}"
     how = dict.fromkeys(["classes", "labels"], "give the block the old learn.dls.vocab as vocab=")
-    how |= {"words": "pass the old vocabulary as text_vocab=", "mask codes": "pass the same codes, in the same order"}
+    how |= {"words": f"pass the old vocabulary {_AS_VOCAB}", "mask codes": "pass the same codes, in the same order"}
     return f"Build the loaders as they were when the model was trained: {how.get(role, 'use the same rows and split')}"
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #7f636d9b

@@ -22,7 +22,6 @@ from ...base.tensors import stored
 from ..data.unseen_labels import unseen_table_label
 from fastai_guard._core.checks.loss.kinds import (
     data_kind,
-    is_users_loss,
     outputs_for_data,
     read_as_quantity,
     with_outputs,
@@ -72,7 +71,7 @@ def mask_labels(learn: Learner, ignored: int) -> Labels | None:
         return None
     if y.is_cpu:
         low, high = stored(y).aminmax()
-        if 0 <= low.item() and high.item() < classes or is_users_loss(learn):
+        if 0 <= low.item() and high.item() < classes:
             return None
     labels = Labels(y, out_of_bounds(y, classes, ignored), classes)
     learn.yb = (_nearest(y, classes, ignored),)

@@ -23,7 +23,8 @@ def _no_batch_fix(learn: Learner, loader: Any, rows: int | None) -> tuple[str, s
         note = "no loader has any data, which is how export leaves a learner"
         return note, "learn.dls = dls  # after load_learner, build the DataLoaders again and attach them"
     if rows and getattr(loader, "drop_last", False):
-        fix = f"learn.dls.train.bs = {rows}" if source_of(loader).is_fastai else f"Build it with batch_size={rows}."
+        bs = max(rows // 8, min(rows, 2))  # about eight steps an epoch, and two rows for BatchNorm
+        fix = f"learn.dls.train.bs = {bs}" if source_of(loader).is_fastai else f"Build it with batch_size={bs}."
         return "drop_last drops the one batch that there is, since it is not full", fix
     return "", "Check the path, the filters and the split that made the training set."
 

@@ -43,9 +43,9 @@ class BadBatchWatcher(Watcher):
     def __post_init__(self) -> None:
         self.in_epoch: list[Finding] = []  # why each batch was skipped
 
-    @after_callbacks("after_backward")
+    @after_callbacks("after_backward", "before_step")
     def skip_or_stop(self) -> None:
-        if not self.skips.run:
+        if not self.skips.screen.verdict.culprit:
             return
         culprit, guard = self.skips.run[-1], self.reporter.guards[-1]
         self.divergence.check_weights()
@@ -73,7 +73,7 @@ class BadBatchWatcher(Watcher):
 
     @before_callbacks("after_step")
     def require_screening(self) -> None:
-        if self.skips.screen.last_good is None and "guard-bypassed" not in self.reporter.first:
+        if self.skips.screen.verdict is ScreenWatcher.verdict and "guard-bypassed" not in self.reporter.first:
             message = "The guard cannot check batches for NaN: this learner steps without sending after_backward."
             fix = "Where the training step was replaced, call self('after_backward') between backward() and the step."
             self.report(warning("guard-bypassed", message, fix=fix, event="after_backward"))

@@ -14,8 +14,9 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ...base.findings import noted
-from ...base.origins import unpartial
+from ...base.origins import is_users, unpartial
 from ...base.tensors import nonfinite, tensors_in
+from ...base.upstream import times_written
 from ...checks.loss.kinds import is_users_loss
 from ...checks.loss.labels import Labels, ignore_index, mask_labels, out_of_range
 from ...fit.events import Phase, after_callbacks, before_callbacks
@@ -24,13 +25,13 @@ from ...fit.watcher import Watcher
 from ...state import network
 
 # %% ../../../../nbs/core/guard/batches/labels.ipynb #20a3e26a
-def _takes_labels_as_they_are(learn: Learner) -> bool:
-    return not is_users_loss(learn) or isinstance(network.users_loss(learn), nn.CrossEntropyLoss | nn.NLLLoss)
+def _may_map_labels(learn: Learner) -> bool:
+    return is_users_loss(learn) or is_users(unpartial(network.inner_loss(learn)))
 
 
 def _may_take_probabilities(learn: Learner) -> bool:
     loss = unpartial(network.inner_loss(learn))
-    return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy or is_users_loss(learn)
+    return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy or _may_map_labels(learn)
 
 # %% ../../../../nbs/core/guard/batches/labels.ipynb #bc44992b
 def _as_labels(learn: Learner, screened: Screened) -> Labels | None:
@@ -64,11 +65,13 @@ class LabelWatcher(Watcher):
     calls: Sequence[ScreenedCall] = ()  # that the shield has screened in the present batch
     shield: KernelShield | None = None  # while the loss is being computed
     loss_func: object = None  # what `ignored` and `takes_probabilities` are about
+    hands_on: object = None  # a subclass that was seen to hand its labels on as they are
+    edits: int | None = None  # of the labels, while such a subclass is on trial
 
     def _look_at_loss(self) -> None:
         learn = self.learn
         self.loss_func, self.takes_probabilities = learn.loss_func, _may_take_probabilities(learn)
-        self.ignored = ignore_index(learn) if _takes_labels_as_they_are(learn) else None
+        self.ignored = ignore_index(learn) if learn.loss_func is self.hands_on or not _may_map_labels(learn) else None
 
     def _needs_shield(self) -> bool:
         outputs = list(tensors_in(self.learn.pred))
@@ -83,7 +86,10 @@ class LabelWatcher(Watcher):
         if self.ignored is not None:
             self.labels = mask_labels(self.learn, self.ignored) if self.reporter.wants("target-out-of-range") else None
         elif self._needs_shield():
-            self.shield = KernelShield(may_wait=self.learn.training and self.fit.step.total <= 2).__enter__()
+            is_first = self.learn.training and self.fit.step.total <= 2
+            if is_first and isinstance(self.learn.loss_func, nn.CrossEntropyLoss | nn.NLLLoss):
+                self.edits = times_written(self.learn.y) if isinstance(self.learn.y, Tensor) else None
+            self.shield = KernelShield(may_wait=is_first).__enter__()
 
     # The later events are for a subclass of `Learner` that catches an exception of the loss.
     @before_callbacks("after_loss", "after_cancel_batch", "before_batch", "after_train", "after_validate")
@@ -91,6 +97,10 @@ class LabelWatcher(Watcher):
         if shield := self.shield:
             self.calls = shield.calls
             self.shield = shield.__exit__(None, None, None)  # one line, so that Ctrl-C cannot come between
+        if self.edits is not None:
+            is_unedited, self.edits = times_written(y := self.learn.y) == self.edits, None
+            if is_unedited and self.calls and all(call.args[-1] is y for call in self.calls):
+                self.hands_on = self.learn.loss_func
 
     def interrupted(self, error: BaseException) -> None:
         self.after_loss()
@@ -109,7 +119,7 @@ class LabelWatcher(Watcher):
         "Raise on every rank, once the flag has been read on any."
         labels = self.labels or _bad_labels(self.learn, self.calls, self.reporter.wants("target-out-of-range"))
         mine = [out_of_range(self.learn, labels)] if labels and labels.bad.any() else []
-        if self.labels and is_users_loss(self.learn):
+        if self.labels and self.hands_on:
             note = "if your loss maps the labels itself, use GuardCB(ignore=['target-out-of-range'])"
             mine = [noted(finding, note) for finding in mine]
         self.reporter.report(mine, self.ranks)

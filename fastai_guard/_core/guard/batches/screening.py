@@ -7,6 +7,7 @@ __all__ = ['BufferSlot', 'scaler_of', 'scale_of', 'Verdict', 'ScreenWatcher', 'c
 
 # %% ../../../../nbs/core/guard/batches/screening.ipynb #33301bcc
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -19,8 +20,17 @@ from torch import Tensor
 
 from ...base.codes import root_causes
 from ...base.findings import Finding, noted
-from ...base.tensors import can_overflow, checksum, is_finite, nonfinite, stored
-from ...base.upstream import buffer_table
+from fastai_guard._core.base.tensors import (
+    can_overflow,
+    checksum,
+    is_finite,
+    map_tensors,
+    nonfinite,
+    stored,
+    tensors_in,
+)
+from ...base.upstream import buffer_table, times_written
+from ...checks.learning.progress import FIRST_BATCHES
 from ...checks.moments import BadBatch, Batch
 from ...checks.registry import findings_at
 from ...fit.context import Fit
@@ -28,6 +38,7 @@ from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.watcher import Watcher
 from .labels import LabelWatcher
 from ...state import network
+from ...state.callbacks import users_listen
 from ...state.marks import ModelMark
 
 # %% ../../../../nbs/core/guard/batches/screening.ipynb #6f11173d
@@ -76,9 +87,14 @@ class ScreenWatcher(Watcher):
     verdict = Verdict(0.0, False, None, False)  # on the latest training batch
     last_good: Batch | None = None
     planned_for: ModelMark | None = None
+    writes: Sequence[tuple[Tensor, int]] = ()  # if `raw` is a copy: each original, and how often it had been written to
+    is_written_to = False  # whether any batch has been
+    asked: Sequence[Callable[[], Tensor]] = ()  # for numbers that other watchers want read in the same sync
+    answers: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         self.slots: dict[str, BufferSlot] = {}
+        self.suspects: dict[Tensor, Tensor] = {}  # the `gradient_sums` of a batch whose verdict waits for `before_step`
 
     def buffers(self) -> dict[str, Tensor]:
         "The buffers to check."
@@ -93,7 +109,12 @@ class ScreenWatcher(Watcher):
 
     @before_callbacks("before_batch")
     def begin_batch(self) -> None:
-        self.raw = Batch(self.learn.xb, self.learn.yb)
+        if self.writes:
+            self.is_written_to |= any(times_written(t) != times for t, times in self.writes)
+        self.raw, self.writes = Batch(self.learn.xb, self.learn.yb), ()
+        if self.is_written_to or not self.learn.iter or self.fit.step.total <= FIRST_BATCHES:
+            self.writes = [(t, times_written(t)) for t in tensors_in(self.raw)]
+            self.raw = map_tensors(torch.clone, self.raw)
         if self.fit.step.mark is not self.planned_for:
             self.buffers()  # before the batch can spoil them
 
@@ -109,13 +130,30 @@ class ScreenWatcher(Watcher):
 
     @after_callbacks("after_backward")
     def judge(self) -> None:
-        buffers = list(self.buffers().values())
-        if scaler_of(self.learn) is None:
-            (loss, state), scaled = self.read(buffers + self.gradients()), 0.0
-        else:  # gradients that overflow are the scaler's business
-            loss, state, scaled = self.read(buffers, self.gradients())
-        culprit = None if math.isfinite(loss + state) else _find_culprit(self)
-        self.verdict = Verdict(loss, not math.isfinite(scaled), culprit, not culprit and math.isfinite(loss))
+        asked = [[ask()] for ask in self.asked]
+        loss, state, gradients, *self.answers = self.read(list(self.buffers().values()), self.gradients(), *asked)
+        bad_forward, bad_backward, self.suspects = not math.isfinite(loss + state), not math.isfinite(gradients), {}
+        if scaler_of(self.learn):  # gradients that overflow are the scaler's business
+            self.rule(loss, {} if bad_forward else None, overflowed=bad_backward)
+        elif bad_backward and not bad_forward and users_listen(self.learn, "before_step"):
+            self.verdict, self.suspects = Verdict(loss, False, None, True), self.gradient_sums()
+        else:
+            self.rule(loss, self.gradient_sums() if bad_forward or bad_backward else None)
+
+    @after_callbacks("before_step")
+    def judge_again(self) -> None:
+        if suspects := self.suspects:
+            self.suspects, (_, gradients) = {}, self.read(self.gradients())
+            self.rule(self.verdict.loss, None if math.isfinite(gradients) else suspects)
+
+    def gradient_sums(self) -> dict[Tensor, Tensor]:
+        "A checksum of each parameter's gradient, still on its device."
+        return {p: checksum([p.grad.detach()], p.device) for p in self.fit.step.params if p.grad is not None}
+
+    def rule(self, loss: float, sums: dict[Tensor, Tensor] | None, overflowed: bool = False) -> None:
+        "Give the verdict. `sums` is `None` if all is finite, and otherwise has the gradients that may be to blame."
+        culprit = None if sums is None else _find_culprit(self, sums)
+        self.verdict = Verdict(loss, overflowed, culprit, not culprit and math.isfinite(loss))
         if not culprit:
             self.last_good = Batch(self.learn.xb, self.learn.yb)
 
@@ -133,10 +171,10 @@ def culprit_on_any_rank(fit: Fit, at: BadBatch) -> Finding | None:
     return culprit
 
 
-def _find_culprit(screen: ScreenWatcher) -> Finding | None:
+def _find_culprit(screen: ScreenWatcher, sums: dict[Tensor, Tensor]) -> Finding | None:
     fit, learn = screen.fit, screen.learn
     name, buffers = network.namer(learn), nonfinite(screen.buffers())
-    gradients = [] if scaler_of(learn) else [name(p) for p in fit.step.params if not is_finite(p.grad)]
+    gradients = [name(p) for p, total in sums.items() if not is_finite(total) and not is_finite(p.grad)]
     if not any(fit.ranks.gather(bool(buffers or gradients) or not is_finite(learn.loss))):
         return None  # only the sum has overflowed
     after = ModelMark(learn)

@@ -52,7 +52,7 @@ class SkipWatcher(Watcher):
     def begin_batch(self) -> None:
         self.is_skipping, self.averages = False, _small_tensors(self.learn) if self.learn.training else []
 
-    @after_callbacks("after_backward")
+    @after_callbacks("after_backward", "before_step")
     def undo_if_bad(self) -> None:
         if culprit := self.screen.verdict.culprit:
             notes = (
@@ -60,7 +60,7 @@ class SkipWatcher(Watcher):
             )
             self.run.append(noted(culprit, *notes, evidence=culprit.evidence | {"step": self.learn.train_iter}))
             self.undo()
-        else:
+        elif not self.screen.suspects:
             self.run, self.last_loss = [], self.screen.verdict.loss
 
     def undo(self) -> None:

@@ -44,7 +44,7 @@ def draft_of(file: Path) -> Iterator[Path]:
     if rank_distrib() or not (is_ordinary and os.access(target.parent, os.W_OK)):
         yield file.absolute()
         return
-    with TemporaryDirectory(prefix=".draft-", dir=target.parent) as folder:
+    with TemporaryDirectory(prefix=".draft-", dir=target.parent, ignore_cleanup_errors=True) as folder:
         with replacing(target, Path(folder, file.name)) as draft:
             yield draft
             with suppress(OSError):  # there is no earlier file, or the drive has no permissions
