@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 # %% ../../../nbs/core/items/order.ipynb #679341d2
 def _noted_in(batches: list[Sequence[Any]], batch: Sequence[Any]) -> Sequence[Any]:
-    batches.append(list(batch))
+    batches.append(list(batch) if isinstance(batch, Sized) else [])  # an iterator would be used up
     return batch
 
 
@@ -24,7 +24,6 @@ class SamplerLog:
     "A batch sampler that remembers what `sampler` gave in the latest epoch."
 
     is_in_use = False
-    undrawn: Iterator[Sequence[Any]] = iter(())
 
     def __init__(self, loader: DataLoader) -> None:
         self.sampler: Any = loader.batch_sampler
@@ -36,8 +35,7 @@ class SamplerLog:
     def __iter__(self) -> Iterator[Sequence[Any]]:
         self.step_aside()
         self.batches = []
-        self.undrawn = map(partial(_noted_in, self.batches), self.sampler)
-        return self.undrawn
+        return map(partial(_noted_in, self.batches), self.sampler)
 
     def step_aside(self) -> None:
         "Give the loader its own sampler back."

@@ -81,7 +81,7 @@ def _scales(table: Table | None, transforms: list[Any]) -> dict[str, Scale]:
         found |= {f"column {name!r}": [[mean], [std]] for name, (mean, std) in statistics(table).items()}
     for own in (fields(tfm) for tfm in transforms if isinstance(tfm, Normalize)):
         if own.get("mean") is not None and own.get("std") is not None:
-            values = (torch.as_tensor(own[key]).flatten().tolist() for key in ("mean", "std"))
+            values = (torch.as_tensor(own[key], device="cpu").flatten().tolist() for key in ("mean", "std"))
             found[IMAGES] = [each.tolist() for each in np.broadcast_arrays(*values)]
     return found
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Shapes', 'USUAL_IMAGE_SIDE', 'MOST_NOTES', 'ITEMS_FOR_COMPARISON', 'MOST_ITEMS_SEARCHED', 'shapes_of', 'odd_sizes',
-           'fail_as_batches', 'problems_among', 'bad_items', 'by_kind', 'failed_loaders', 'blames_everything',
-           'problems_near', 'item_stopped_loader']
+           'fail_as_batches', 'problems_among', 'bad_items', 'by_kind', 'may_be_an_item', 'failed_loaders',
+           'blames_everything', 'problems_near', 'item_stopped_loader']
 
 # %% ../../../../nbs/core/checks/data/bad_items.ipynb #d691fc09
 import os
@@ -151,11 +151,14 @@ def by_kind(problems: Iterable[Problem]) -> Iterable[list[Problem]]:
     return groupby(sorted(set(problems)), "kind").values()
 
 # %% ../../../../nbs/core/checks/data/bad_items.ipynb #85343265
+def may_be_an_item(error: BaseException) -> bool:
+    "Whether an item can be to blame for `error`."
+    return not (isinstance(error, MemoryError) or is_out_of_memory(error) or is_dead_worker(error))
+
+
 def failed_loaders(learn: Learner, error: BaseException) -> list[Loader]:
     "The loaders that may have raised `error` while they made a batch. PyTorch's iterator does not know its own."
-    if isinstance(error, MemoryError) or is_out_of_memory(error) or is_dead_worker(error):
-        return []
-    for frame in frames_of(error):
+    for frame in frames_of(error) if may_be_an_item(error) else ():
         if frame.f_code.co_name == "__iter__" and isinstance(owner := frame.f_locals.get("self"), DataLoader):
             return [owner]
         if frame.f_code.co_name == "__next__" and frame.f_globals["__name__"] == torch.utils.data.DataLoader.__module__:

@@ -56,10 +56,11 @@ def _bad_values(source: Source, item: Any) -> BadValues | None:
 # %% ../../../../nbs/core/checks/data/scan.ipynb #f8326762
 def read_chunk(source: Source, load: Callable[[int], Any], positions: range) -> Chunk:
     "Read the items at `positions` with `load`, and note what is wrong with each."
-    chunk = Chunk()
+    chunk, loaded = Chunk(), source.load_together(positions)
 
     def read(position: int) -> Any:
-        chunk.digests[position] = content_digest(item := load(position), source.n_inp)
+        item = loaded[position] if position in loaded else load(position)
+        chunk.digests[position] = content_digest(item, source.n_inp)
         if source.is_language_model or item is None or (item := source.transform(item)) is None:
             return None
         chunk.shapes[position] = shapes_of(item)
@@ -67,18 +68,20 @@ def read_chunk(source: Source, load: Callable[[int], Any], positions: range) -> 
             chunk.nonfinite[position] = bad
         return item
 
-    def alone(position: int) -> Any:
-        return source.collate([items[position]])
+    def together(*some: int) -> Any:
+        if source.fetch and not loaded:  # the dataset may collate them itself
+            return source.collated(some)
+        return source.collate([items[position] for position in some])
 
     items, chunk.problems = source.scan(positions, read)
-    for position, batch in source.scan(chunk.nonfinite, alone)[0].items():
+    for position, batch in source.scan(chunk.nonfinite, together)[0].items():
         if not _bad_values(source, batch):
             del chunk.nonfinite[position]
     good = [position for position in items if position not in chunk.nonfinite]
     try:
-        chunk.batches = [(good, source.collate([items[position] for position in good]))] if good else []
+        chunk.batches = [(good, together(*good))] if good else []
     except Exception as error:
-        batches, problems = source.scan(good, alone)
+        batches, problems = source.scan(good, together)
         chunk.batches, chunk.collate_error = [([n], batch) for n, batch in batches.items()], error_text(error)
         chunk.problems += problems if batches else []
     return chunk

@@ -6,27 +6,168 @@
 __all__ = ['BadItemWatcher']
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #62f31eb9
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from inspect import GEN_CREATED, getgeneratorlocals, getgeneratorstate
+from typing import Any, NamedTuple
 
-from ...checks.data.bad_items import bad_items, by_kind, failed_loaders, problems_near
+import torch
+from fastai.data.load import DataLoader
+from torch.utils.data import get_worker_info
+
+from ...base.origins import is_fastais, is_users
+from fastai_guard._core.base.upstream import (
+    ITERATED_DATASET,
+    NEXT_KEYS,
+    Fetcher,
+    LoaderIterator,
+    StreamFetcher,
+    WorkerError,
+)
+from ...checks.data.bad_items import bad_items, by_kind, may_be_an_item, problems_near
 from ...fit.watcher import Watcher
+from ...fit.wrapping import Method, around
 from .cutting import fewest_rows
 from .left_out import LeftOutWatcher
-from ...items.sources import Problem, Source, source_of
+from ...items.positions import present_source
+from ...items.sources import Problem, source_of
 
-# %% ../../../../nbs/core/guard/recovery/items.ipynb #122c2011
-def _readable_batch(source: Source, group: list[int]) -> tuple[Any, list[Problem]]:
-    "The batch of those items of `group` that can be read, and the problems of the others."
-    try:
-        return source.collated(group), []
-    except Exception:
-        if not (problems := {p.position: p for p in problems_near(source, group) if p.position in group}):
-            raise
-    return source.collated([position for position in group if position not in problems]), list(problems.values())
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #3b71ac2f
+class _Read(NamedTuple):
+    key: Any  # What the sampler gave
+    item: Any
+    error: Exception | None = None
 
-# %% ../../../../nbs/core/guard/recovery/items.ipynb #a98b5856
+
+def _read_each(read: Callable, keys: Iterable) -> Iterator[_Read]:
+    for key in keys:
+        try:
+            yield _Read(key, read(key))
+        except Exception as error:
+            yield _Read(key, None, error)
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #a4973cdf
+@dataclass
+class _Incomplete:
+    "What is left of a batch without its bad items."
+
+    batch: Any
+    n_left: int
+    problems: list[Problem]  # One for each row that it lacks
+    error: Any  # In a `WorkerError` if it comes from a worker
+
+    def crash(self) -> Exception:
+        "What the loader would have raised."
+        try:
+            if isinstance(self.error, WorkerError):
+                self.error.reraise()
+        except Exception as error:
+            return error
+        return self.error
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #5f979a77
+def _culprits(loader: object, reads: Sequence[_Read]) -> dict[int, Problem]:
+    positions = [int(read.key) for read in reads if hasattr(read.key, "__index__")]
+    near = problems_near(source_of(loader), positions) if len(positions) == len(reads) else []
+    found = {problem.position: problem for problem in near if problem.position in positions}
+    return {position: problem for position, problem in found.items() if problem.kind != "size"} or found
+
+
+def _batch_of(reads: Sequence[_Read], join: Callable, loader: Callable[[], object]) -> Any:
+    "The batch that `join` makes of `reads`, or else an `_Incomplete`."
+    __tracebackhide__ = True
+    problems, crash = list[Problem](), None
+    while True:
+        try:
+            for read in reads:
+                if read.error is not None:
+                    raise read.error
+            batch = join([read.item for read in reads]) if reads or not problems else None
+            return _Incomplete(batch, len(reads), problems, crash) if problems else batch
+        except Exception as error:
+            if not may_be_an_item(error) or not (culprits := _culprits(loader(), reads)):
+                raise
+            crash = WorkerError() if get_worker_info() else error.with_traceback(None)  # which would hold the fit
+        problems += [culprits[int(read.key)] for read in reads if int(read.key) in culprits]
+        reads = [read for read in reads if int(read.key) not in culprits]
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #da7760d0
+class _Marked:
+    "The keys of a batch whose bad items are to be left out."
+
+    def __init__(self, keys: Any) -> None:
+        _wrap_loaders()
+        self.keys = keys
+
+    def __reduce__(self) -> tuple:
+        return _Marked, (self.keys,)
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #48265d61
+def _fetch(stock: Method, fetcher: Any, marked: Any) -> Any:
+    __tracebackhide__ = True
+    keys, dataset = marked.keys if isinstance(marked, _Marked) else marked, fetcher.dataset
+    if keys is marked or not fetcher.auto_collation:
+        return stock(fetcher, keys)
+
+    def loader() -> object:
+        return torch.utils.data.DataLoader(dataset, len(keys), collate_fn=fetcher.collate_fn)
+
+    if not getattr(dataset, "__getitems__", None):
+        return _batch_of(list(_read_each(dataset.__getitem__, keys)), fetcher.collate_fn, loader)
+    reads = [_Read(key, key) for key in keys]
+    return _batch_of(reads, lambda left: stock(fetcher, keys if len(left) == len(keys) else left), loader)
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #1fbb2e1b
+def _create_batches(loader: DataLoader, keys: Iterable) -> Iterator:
+    __tracebackhide__ = True
+    loader.it = iter(loader.dataset)
+    unskipped = (read for read in _read_each(loader.do_item, keys) if read.item is not None or read.error is not None)
+    for reads in loader.chunkify(unskipped):
+        yield _batch_of(reads, loader.do_batch, lambda: loader)
+
+
+def _fetch_from_stream(stock: Method, fetcher: Any, marked: Any) -> Any:
+    __tracebackhide__ = True
+    stream = fetcher.dataset_iter
+    is_stock = getattr(stream, "gi_code", None) is DataLoader.create_batches.__code__
+    if isinstance(marked, _Marked) and is_stock and getgeneratorstate(stream) == GEN_CREATED:
+        loader, keys = getgeneratorlocals(stream).values()
+        if is_fastais(loader.chunkify):
+            fetcher.dataset_iter = _create_batches(loader, keys)
+    return stock(fetcher, marked)
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #9823134a
+_watchers: dict[int, "BadItemWatcher"] = {}  # by the id of the dataset that the iterator has
+
+
+def _watcher_of(iterator: object) -> "BadItemWatcher | None":
+    return _watchers.get(id(getattr(iterator, ITERATED_DATASET)))
+
+
+def _next_keys(stock: Method, iterator: object) -> Any:
+    keys = stock(iterator)
+    return _Marked(keys) if _watcher_of(iterator) and not is_users(iterator) else keys
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #27d03a03
+def _next_batch(stock: Method, iterator: object) -> Any:
+    __tracebackhide__ = True
+    while isinstance(got := stock(iterator), _Incomplete):
+        if not (watcher := _watcher_of(iterator)) or watcher.fit.step.stage != "between":
+            raise got.crash()
+        if watcher.runs_rest(got):
+            return got.batch
+    return got
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #04dec454
+@cache
+def _wrap_loaders() -> None:
+    around("fetch", Fetcher)(_fetch)
+    around("fetch", StreamFetcher)(_fetch_from_stream)
+    around(NEXT_KEYS, LoaderIterator)(_next_keys)
+    around("__next__", LoaderIterator)(_next_batch)
+
+# %% ../../../../nbs/core/guard/recovery/items.ipynb #d9c1347c
 _WHY = {
     "unreadable": "reading fails",
     "label": "no training item has that label",
@@ -35,32 +176,32 @@ _WHY = {
 
 
 class BadItemWatcher(Watcher):
-    "Finishes a pass over a loader that has raised for an item."
+    "Lets each pass over a loader go on without the items that fail."
 
     left_out: LeftOutWatcher
 
     def around_batches(self, proceed: Callable[[], None]) -> None:
         __tracebackhide__ = True
-        loader, earlier = self.learn.dl, self.fit.step.drawn
-        try:
+        source = present_source(self.learn)
+        has_items = (
+            source.is_indexed and not (source.is_prebatched or source.is_language_model) and source.table is None
+        )
+        if self.ranks.size > 1 or not self.reporter.wants("bad-item") or not has_items:
             return proceed()
-        except Exception as error:
-            is_ours = self.ranks.size == 1 and self.reporter.wants("bad-item")
-            if not is_ours or loader not in failed_loaders(self.learn, error):
-                raise
-            source = source_of(loader, self.learn, "training" if self.learn.training else "validation")
-            if not source.is_indexed or not source.draw_rest():
-                raise
-            start = self.fit.step.drawn - earlier
-            groups = list(map(source.batch_positions, range(start, len(loader))))
-            if not groups or not all(groups) or not problems_near(source, groups[0]):
-                raise
-            crash = error.with_traceback(None)  # lets the old workers end
-        for n, (batch, problems) in enumerate(source.in_workers(partial(_readable_batch, source), groups)):
-            for same in by_kind(problems):
-                cause = bad_items(source, same)
-                self.left_out.add(cause, _WHY[same[0].kind], [problem.position for problem in same])
-                self.left_out.count(cause, len(same), len(groups[n]), crash)
-            if batch is not None and (not problems or len(groups[n]) - len(problems) >= fewest_rows(self.learn)):
-                self.learn.one_batch(start + n, source.after_batch(source.on_device(batch)))
-        source.after_iter()
+        _wrap_loaders()
+        _watchers[key := id(source.for_workers.dataset)] = self
+        try:
+            proceed()
+        finally:
+            _watchers.pop(key, None)
+            self.fit.step.missing = 0
+
+    def runs_rest(self, got: _Incomplete) -> bool:
+        "Report the items that a batch lacks, and say whether enough is left to run it."
+        for same in by_kind(got.problems):
+            cause = bad_items(present_source(self.learn), same)
+            self.left_out.add(cause, _WHY[same[0].kind], [problem.position for problem in same])
+        self.left_out.count(cause, len(got.problems), len(got.problems) + got.n_left, got.crash())
+        is_enough = got.n_left >= fewest_rows(self.learn)
+        self.fit.step.missing += not is_enough
+        return is_enough
