@@ -22,7 +22,6 @@ from ._core.diagnosis import diagnose as _diagnose  # noqa: F401
 from ._core.diagnosis import snapshot as _snapshot  # noqa: F401
 from ._core.guard.patches import fitting as _fitting  # noqa: F401
 from ._core.guard.patches import loading as _loading  # noqa: F401
-from ._core.guard.patches import optimizer as _optimizer  # noqa: F401
 from ._core.guard.patches import predicting as _predicting  # noqa: F401
 from ._core.guard.patches import saving as _saving  # noqa: F401
 from ._core.sweep import lr_find as _lr_find  # noqa: F401

@@ -9,9 +9,8 @@ __all__ = ['T', 'Terminated', 'SignalDelay', 'uninterrupted', 'to_the_end']
 import os
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
@@ -34,7 +33,7 @@ class SignalDelay:
         self.heard = False  # whether a signal has been passed on
 
     def __enter__(self) -> "SignalDelay":
-        if threading.current_thread() is threading.main_thread():
+        with suppress(ValueError):  # off the main thread
             for number in self.signals:
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
                     self.earlier[number] = signal.signal(number, self._arrive)
@@ -80,11 +79,9 @@ class SignalDelay:
             signal.raise_signal(number)
 
 # %% ../../../nbs/core/base/signals.ipynb #84e30cd8
-@contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted() -> SignalDelay:
     "A block that Ctrl-C waits for."
-    with SignalDelay([signal.SIGINT]):
-        yield
+    return SignalDelay([signal.SIGINT])
 
 # %% ../../../nbs/core/base/signals.ipynb #08f5d6c1
 def to_the_end(work: Callable[[], object], tries: int = 10) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 from fastai.learner import Learner
 
 from ..base.findings import GuardWarning
-from .call import registered
+from .call import with_entry
 from .cleanup import Cleanup
 from .context import Fit, running
 from .events import answers
@@ -54,7 +54,7 @@ def supervise(fit: Fit, loop: Callable[[], object], watchers: Watchers) -> None:
         fit.cleanup = Cleanup(fit.learn, fit.call.hypers or copy_hypers(fit.learn.opt))
         with fit.interrupts:
             try:
-                with registered(running, fit.learn, fit):
+                with with_entry(running, id(fit.learn), fit):
                     fit.interrupts.let_in(loop)
                 for watcher in fit.watchers:
                     watcher.finish()

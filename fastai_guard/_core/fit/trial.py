@@ -6,7 +6,6 @@
 __all__ = ['T', 'without_trace', 'mock_fit']
 
 # %% ../../../nbs/core/fit/trial.ipynb #9c137dea
-import signal
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,7 +17,7 @@ from fastai.imports import noop  # not fastcore's: the progress bar compares the
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from ..base.signals import SignalDelay
+from ..base.signals import uninterrupted
 from .context import Fit
 from .supervisor import supervise
 from .watcher import Watcher, Watchers
@@ -32,7 +31,7 @@ T = TypeVar("T")
 def without_trace(learn: Learner, work: Callable[[Snapshot], T], kind: type[Snapshot] = Snapshot) -> T:
     "Take a snapshot, run `work` with it, and then put `learn` back as it was."
     own, grad_mode = own_cbs(learn), torch.is_grad_enabled()
-    with SignalDelay([signal.SIGINT]) as delay, ExitStack() as afterwards:
+    with uninterrupted() as delay, ExitStack() as afterwards:
         afterwards.callback(torch.set_grad_enabled, grad_mode)
         snapshot = delay.let_in(partial(kind, learn))
         afterwards.callback(lambda: learn.remove_cbs([cb for cb in own_cbs(learn) if cb not in own]))

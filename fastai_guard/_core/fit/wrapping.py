@@ -18,6 +18,7 @@ from fastai.learner import Learner
 
 from ..base.findings import GuardError
 from ..base.origins import is_fastais
+from .call import with_entry
 
 # %% ../../../nbs/core/fit/wrapping.ipynb #5da7cc25
 Method = Callable[..., Any]
@@ -84,11 +85,14 @@ def _init_subclass(cls: type, /, **kwargs: Any) -> None:
     _wrap_own(cls)
 
 
+Learner.__init_subclass__ = classmethod(_init_subclass)
+
+# %% ../../../nbs/core/fit/wrapping.ipynb #33b44918
 def around_each(name: str, only: Callable[[type], bool] = bool) -> Callable[[Method], Method]:
     "Decorator: like `around`, for `Learner` and each subclass that has its own method `name` and passes `only`."
 
     def install(f: Method) -> Method:
-        _overridable[name], Learner.__init_subclass__ = (f, only), classmethod(_init_subclass)
+        _overridable[name] = f, only
         _wrap_own(Learner)
         return f
 
@@ -106,16 +110,9 @@ def own_classes_unwrapped(cls: type) -> Iterator[None]:
         yield
 
 # %% ../../../nbs/core/fit/wrapping.ipynb #197fe673
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> AbstractContextManager[None]:
     "A block in which the attribute `name` of `owner` is `value`."
-    earlier = {name: vars(owner)[name]} if name in vars(owner) else {}
-    try:
-        vars(owner)[name] = value
-        yield
-    finally:
-        vars(owner).pop(name, None)
-        vars(owner).update(earlier)
+    return with_entry(vars(owner), name, value)
 
 
 def intercepted(owner: object, name: str, f: Method) -> AbstractContextManager[None]:

@@ -64,6 +64,4 @@ class RecoverySummaryWatcher(SummaryWatcher):
     def lines(self) -> list[str]:
         rates = self.going_back.rate_changes
         latest = {"rate" if f in rates else (f.code, f.evidence.get("split")): f for f in self.reporter.repairs}
-        if self.fit.call.method == "fine_tune" and self.fit.call.fits == 1:
-            latest.pop("rate", None)  # the second fit may lower it again, and gives the one rate to use
         return [*map(str, latest.values()), *super().lines()]

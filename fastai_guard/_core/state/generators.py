@@ -8,7 +8,7 @@ __all__ = ['GENERATORS', 'GeneratorState', 'state_of', 'global_generators', 'no_
 # %% ../../../nbs/core/state/generators.ipynb #7fac2a34
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -65,9 +65,7 @@ def global_generators(devices: Iterable[torch.device]) -> dict[str, GeneratorSta
 @contextmanager
 def no_draws(devices: Iterable[torch.device] = ()) -> Iterator[None]:
     "A block after which the global generators are as they were."
-    states = [(d, d.get()) for d in global_generators(devices).values()]
-    try:
+    with ExitStack() as afterwards:
+        for generator in global_generators(devices).values():
+            afterwards.callback(generator.set, generator.get())
         yield
-    finally:
-        for d, state in states:
-            d.set(state)

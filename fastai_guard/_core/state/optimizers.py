@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AnyOptimizer', 'core', 'groups', 'held', 'hyper_tables', 'copy_hypers', 'restore_hypers', 'default_hypers', 'history',
            'slow_weights', 'Notes', 'notes', 'Entry', 'entries', 'reset', 'set_groups', 'set_flags', 'Move',
-           'note_host_state', 'misplaced_state', 'stray_gradients']
+           'note_host_state', 'misplaced_state']
 
 # %% ../../../nbs/core/state/optimizers.ipynb #a333ed36
 from collections.abc import Callable, Iterator, MutableMapping
@@ -227,8 +227,3 @@ def misplaced_state(opt: AnyOptimizer, guess: bool = False) -> list[Move]:
     for slow, fast in zip(slow_weights(opt), groups(opt), strict=False):
         moves += [Move("slow_weights", slow, n, p.device) for n, p in enumerate(fast[: len(slow)])]
     return [move for move in moves if move.table[move.key].device != move.device]
-
-# %% ../../../nbs/core/state/optimizers.ipynb #56b6d9aa
-def stray_gradients(params: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    "The parameters whose gradient is on another device, each with that gradient."
-    return [(p, p.grad) for p in params if p.is_leaf and p.grad is not None and p.grad.device != p.device]

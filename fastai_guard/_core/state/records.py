@@ -52,8 +52,6 @@ Tensors = Mapping[int, Tensor]  # the restored tensors, by the ids that they had
 class Record:
     "An object with nothing of its own to put back, though its `parts` may have."
 
-    __slots__ = ("parts", "thing", "zone")
-
     def __init__(self, thing: Any, zone: Zone) -> None:
         self.thing, self.zone, self.parts = thing, zone, children(thing, zone)
 
@@ -68,8 +66,6 @@ class Record:
 class GeneratorRecord(Record):
     "A random generator's state."
 
-    __slots__ = ("state",)
-
     def __init__(self, thing: Any, zone: Zone) -> None:
         self.thing, self.zone, self.parts, self.state = thing, zone, [], state_of(thing).get()
 
@@ -82,8 +78,6 @@ class GeneratorRecord(Record):
 # %% ../../../nbs/core/state/records.ipynb #64b13b1d
 class ArrayRecord(Record):
     "A NumPy array's values."
-
-    __slots__ = ("values",)
 
     def __init__(self, thing: np.ndarray, zone: Zone) -> None:
         with room_for(thing.nbytes):
@@ -108,8 +102,6 @@ def holds_snapshot(things: Iterable[Any]) -> bool:
 class ContainerRecord(Record):
     "The items of a list, deque, set or dictionary."
 
-    __slots__ = ("items",)
-
     def __init__(self, thing: Any, zone: Zone) -> None:
         self.thing, self.zone, self.items = thing, zone, contents(thing)
         self.parts = children(thing, zone) if self.items else []
@@ -124,8 +116,6 @@ class ContainerRecord(Record):
 # %% ../../../nbs/core/state/records.ipynb #125a983b
 class LogRecord(Record):
     "The length of a list that is only appended to."
-
-    __slots__ = ("length",)
 
     def __init__(self, thing: list[Any], zone: Zone) -> None:
         self.thing, self.zone, self.parts, self.length = thing, zone, [], len(thing)
@@ -164,8 +154,6 @@ class _Level:
 class TableRecord(Record):
     "A long container of plain data, with the containers inside it."
 
-    __slots__ = ("levels",)
-
     def __init__(self, thing: Any, zone: Zone) -> None:
         self.thing, self.zone, self.parts, self.levels = thing, zone, [], list[_Level]()
         self._add([thing], TABLE_DEPTH)
@@ -197,8 +185,6 @@ class TensorId(int):
 class ObjectRecord(Record):
     "An object's class and attributes, but for the names in `left_alone`."
 
-    __slots__ = ("cls", "left_alone", "values")
-
     def __init__(self, thing: Any, zone: Zone, left_alone: frozenset[str] = frozenset()) -> None:
         self.thing, self.zone, self.cls = thing, zone, type(thing)
         self.left_alone = left_alone | scratch_fields(thing)
@@ -224,7 +210,15 @@ class ObjectRecord(Record):
     def restore(self, tensors: Tensors) -> None:
         values = {name: tensors[v] if type(v) is TensorId else v for name, v in self.values.items()}
         kept = {name: v for name, v in fields(self.thing).items() if name in self.left_alone or holds_snapshot([v])}
-        _set_fields(self.thing, class_to_restore(self), values | kept)
+        if type(self.thing) is not (cls := class_to_restore(self)):
+            self.thing.__class__ = cls
+        for name in fields(self.thing).keys() - values.keys() - kept.keys():
+            if name in slots(cls):
+                slots(cls)[name].__delete__(self.thing)
+            else:
+                del vars(self.thing)[name]
+        for name, value in (values | kept).items():
+            set_field(self.thing, name, value)
 
 # %% ../../../nbs/core/state/records.ipynb #f3223752
 def class_to_restore(record: ObjectRecord) -> type:
@@ -233,23 +227,9 @@ def class_to_restore(record: ObjectRecord) -> type:
     reloaded = (was.__module__, was.__qualname__) == (now.__module__, now.__qualname__)
     return now if reloaded and was.__module__ != parametrize.__name__ else was
 
-
-def _set_fields(thing: Any, cls: type, values: dict[str, Any]) -> None:
-    if type(thing) is not cls:
-        thing.__class__ = cls
-    for name in fields(thing).keys() - values.keys():
-        if name in slots(cls):
-            slots(cls)[name].__delete__(thing)
-        else:
-            del vars(thing)[name]
-    for name, value in values.items():
-        set_field(thing, name, value)
-
 # %% ../../../nbs/core/state/records.ipynb #4ab66dd2
 class ModuleRecord(ObjectRecord):
     "A module's class and attributes, and which of its tables of hooks are empty."
-
-    __slots__ = ("empty",)
 
     def __init__(self, thing: nn.Module, zone: Zone) -> None:
         super().__init__(thing, zone)

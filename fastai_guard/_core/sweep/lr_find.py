@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #16efe1bd
 from collections import namedtuple
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -22,8 +21,8 @@ from fastcore.basics import patch, tuplify
 from fastcore.foundation import L
 
 from ..base.options import require_count
-from ..fit.wrapping import around, by_name, defaults_of
-from ..guard.patches.fitting import instead_of_fit
+from ..fit.wrapping import Method, around, by_name, defaults_of
+from ..guard.patches.fitting import substitutes
 from ..state.callbacks import own_cbs
 from .curve import Curve, Finder, measure_curve
 from .suggestions import FEWEST_POINTS, SKIP_END, Suggestion, name_of, suggest
@@ -34,7 +33,7 @@ _SWEEP = "_guard_sweep"
 
 
 @around("plot_lr_find", Recorder)
-def _plot_lr_find(stock: Callable[..., Any], recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
+def _plot_lr_find(stock: Method, recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
     points = vars(recorder).get(_SWEEP)
     return stock(SimpleNamespace(**points) if points else recorder, *args, **kwargs)
 
@@ -106,7 +105,7 @@ def _leave_as_fastai_does(learn: Learner, curve: Curve, hypers: dict[str, list[f
 
 
 @around("lr_find")
-def _lr_find(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+def _lr_find(stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     if not own_cbs(learn):
         vars(vars(learn).get("recorder", learn)).pop(_SWEEP, None)
         return stock(learn, *args, **kwargs)
@@ -132,7 +131,6 @@ def _run_finder(runner: Runner, finder: LRFinder, arguments: dict[str, Any]) -> 
             finder.tmp_d.cleanup()
 
 
-@instead_of_fit(LRFinder)
 def _fit_with_finder(learn: Learner, cbs: L, arguments: dict[str, Any]) -> None:
     cbs = L(cb() if isinstance(cb, type) else cb for cb in cbs)
     finder = next(cb for cb in learn.cbs + cbs if isinstance(cb, LRFinder))
@@ -140,3 +138,6 @@ def _fit_with_finder(learn: Learner, cbs: L, arguments: dict[str, Any]) -> None:
     curve, hypers = with_runner(learn, others, partial(_run_finder, finder=finder, arguments=arguments))
     _keep_for_plot(learn, curve)
     _leave_as_fastai_does(learn, curve, hypers)
+
+
+substitutes[LRFinder] = _fit_with_finder

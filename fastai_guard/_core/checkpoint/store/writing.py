@@ -34,7 +34,7 @@ from ...state import network, optimizers
 from ...state.callbacks import OwnCallback, scales_loss
 from ...state.copies import valid_copy
 from ...state.graph import datasets, walk
-from ...state.limits import limits
+from ...state.snapshot import limits
 
 # %% ../../../../nbs/core/checkpoint/store/writing.ipynb #f2fa89a4
 def _built_parts(learn: Learner) -> dict[str, Any]:

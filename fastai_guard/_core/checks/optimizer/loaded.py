@@ -90,56 +90,49 @@ def _start_afresh(opt: AnyOptimizer, why: str) -> Repair:
     )
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #b5f62773
-class _Flaws:
-    "What is wrong with the state of an optimizer of the right kind."
+def _repairs(learn: Learner) -> Iterator[Repair]:
+    opt, missing, entries = learn.opt, _missing_hypers(learn.opt), list(optimizers.entries(learn.opt))
+    strict = isinstance(optimizers.core(opt), torch.optim.Optimizer)
+    misfits = {e.param: why for e in entries if (why := _misfit(e, strict))}
+    usable = {e.param: e for e in entries if e.param not in misfits}
+    conversions = {p: new for p, e in usable.items() if (new := _conversions(e, strict))}
+    if not (misfits or conversions or missing):
+        return
 
-    def __init__(self, learn: Learner) -> None:
-        self.learn, self.missing = learn, _missing_hypers(learn.opt)
-        entries = list(optimizers.entries(learn.opt))
-        strict = isinstance(optimizers.core(learn.opt), torch.optim.Optimizer)
-        self.misfits = {e.param: why for e in entries if (why := _misfit(e, strict))}
-        self.kept = {e.param: e for e in entries if e.param not in self.misfits}
-        self.converted = {p: new for p, e in self.kept.items() if (new := _conversions(e, strict))}
-
-    def correct(self) -> None:
-        opt = self.learn.opt
+    def apply() -> None:
         for table in hyper_tables(opt):
-            table.update(self.missing | table)
-        for p, values in self.converted.items():
-            optimizers.core(opt).state[p].update(values)
-        for p in self.misfits:
+            table.update(missing | table)
+        for p, values in conversions.items():
+            usable[p].state.update(values)
+        for p in misfits:
             optimizers.reset(opt, p)
             if p.grad is not None and p.grad.shape != p.shape:
                 p.grad = None
-        if self.misfits and "built" in notes(opt):
-            optimizers.set_flags(self.learn, held(opt))
+        if misfits and "built" in notes(opt):
+            optimizers.set_flags(learn, held(opt))
 
-# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #1b5d0a09
-def _repair_of(flaws: _Flaws) -> Repair:
-    name = network.namer(flaws.learn)
-    lines = ["The optimizer's state does not fit."]
-    lines += [f"the state of {name(p)} {why}" for p, why in list(flaws.misfits.items())[:3]]
-    if keys := sorted(set(chain(*flaws.converted.values()))):
-        lines.append(f"of an old format or another type: {listed(keys)}")
-    if flaws.missing:
-        lines.append(f"settings that are missing: {listed(flaws.missing)}")
-    kept, converted, reset = (list(map(name, each)) for each in (flaws.kept, flaws.converted, flaws.misfits))
+    name = network.namer(learn)
+    lines = [f"the state of {name(p)} {why}" for p, why in misfits.items()][:3]
+    if conversions:
+        lines.append(f"of an old format or another type: {listed(sorted(set(chain(*conversions.values()))))}")
+    if missing:
+        lines.append(f"settings that are missing: {listed(missing)}")
+    kept, converted, reset = (list(map(name, each)) for each in (usable, conversions, misfits))
     outcome = f"kept the weights and the state of {counted(len(kept), 'parameter')} ({len(converted)} converted)"
-    finding = _mismatch(*lines, kept=kept, converted=converted, reset=reset)
-    return Repair(finding, flaws.correct, f"{outcome}, and reset that of {len(reset)}")
+    finding = _mismatch("The optimizer's state does not fit.", *lines, kept=kept, converted=converted, reset=reset)
+    yield Repair(finding, apply, f"{outcome}, and reset that of {len(reset)}")
 
-
+# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #d8964b94
 @check("optimizer-state-mismatch")
 def optimizer_state(at: Setup | Loaded) -> Iterator[Fault]:
     "Optimizer state that failed to load, is another optimizer's, or does not fit its parameters."
-    learn = at.learn
-    opt = learn.opt
+    opt = at.learn.opt
     if error := notes(opt).get("failed_load"):
         yield _start_afresh(opt, f"The saved optimizer state could not be loaded into this optimizer.\n{error}")
     elif _is_foreign(opt):
         yield _start_afresh(opt, "The optimizer's state and settings are those of another kind of optimizer.")
-    elif (flaws := _Flaws(learn)).misfits or flaws.converted or flaws.missing:
-        yield _repair_of(flaws)
+    else:
+        yield from _repairs(at.learn)
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #63c482a4
 def _digests(tensors: Iterable[Tensor]) -> list[object]:
@@ -159,9 +152,7 @@ def note_weights(opt: AnyOptimizer) -> None:
 @check("optimizer-state-mismatch", after=optimizer_state)
 def stale_slow_weights(at: Setup) -> Iterator[Fault]:
     "Slow weights that do not fit the parameters, or are older than their values."
-    learn = at.learn
-    opt = learn.opt
-    if not slow_weights(opt):
+    if not slow_weights(opt := at.learn.opt):
         return
     slow, fast = ([[(t.shape, t.dtype) for t in group] for group in side] for side in (slow_weights(opt), groups(opt)))
     if slow != fast:

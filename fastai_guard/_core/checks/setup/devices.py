@@ -21,7 +21,7 @@ from ..loss.kinds import option_code
 from ..moments import Crash, FitStart, Inspection, Loaded, Moment
 from ..registry import check
 from ...state import network
-from ...state.optimizers import Move, held, misplaced_state, stray_gradients
+from ...state.optimizers import Move, held, misplaced_state
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #4204954c
 def _route(sources: list[torch.device], targets: list[torch.device]) -> tuple[str, str]:
@@ -83,8 +83,8 @@ def optimizer_device(at: FitStart | Loaded | Inspection) -> Iterator[Fault]:
     "State, slow weights or pending gradients that are not where the optimizer needs them."
     if _is_too_soon(at):
         return
-    learn = at.learn
-    moves, strays = misplaced_state(learn.opt), stray_gradients(held(learn.opt))
+    moves = misplaced_state(at.learn.opt)
+    strays = [(p, p.grad) for p in held(at.learn.opt) if p.is_leaf and p.grad is not None and p.grad.device != p.device]
     if not moves and not strays:
         return
     keys = list(dict.fromkeys([*(move.name for move in moves), *("grad" for _ in strays)]))

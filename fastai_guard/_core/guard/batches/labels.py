@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from ...base.findings import noted
 from ...base.origins import is_users, unpartial
-from ...base.tensors import nonfinite, tensors_in
+from ...base.tensors import nonfinite, plain, tensors_in
 from ...base.upstream import times_written
 from ...checks.loss.kinds import is_users_loss
 from ...checks.loss.labels import Labels, ignore_index, mask_labels, out_of_range
 from ...fit.events import Phase, after_callbacks, before_callbacks
-from ...fit.shield import KernelShield, Screened, ScreenedCall
+from ...fit.shield import KernelShield, ScreenedCall
 from ...fit.watcher import Watcher
 from ...state import network
 
@@ -34,26 +34,16 @@ def _may_take_probabilities(learn: Learner) -> bool:
     return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy or _may_map_labels(learn)
 
 # %% ../../../../nbs/core/guard/batches/labels.ipynb #bc44992b
-def _as_labels(learn: Learner, screened: Screened) -> Labels | None:
-    "The batch's labels that `screened` found bad, if it was those."
-    values = screened.values[screened.bad].unique()
-    for y in tensors_in(learn.yb):
-        if (
-            screened.size
-            and y.device == values.device
-            and (bad := torch.isin(y.as_subclass(Tensor).long(), values)).any()
-        ):
-            return Labels(y.long(), bad, screened.size)
-    return None
-
-
 def _bad_labels(learn: Learner, calls: Sequence[ScreenedCall], is_wanted: bool) -> Labels | None:
     for call in calls:
-        for screened in call.screened:
-            if screened.bad.any():
-                if is_wanted and (labels := _as_labels(learn, screened)):
-                    return labels
-                call.run_on_cpu()
+        for values, is_bad, size in call.screened:
+            if not is_bad.any():
+                continue
+            for y in tensors_in(learn.yb):
+                if is_wanted and size and y.device == values.device:
+                    if (bad := torch.isin(plain(y).long(), values[is_bad])).any():
+                        return Labels(y.long(), bad, size)
+            call.run_on_cpu()
     return None
 
 # %% ../../../../nbs/core/guard/batches/labels.ipynb #0debba02

@@ -10,8 +10,8 @@ import json
 import os
 import pickle
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,11 +25,11 @@ from fastcore.xtras import join_path_file
 from ...base.files import replacing
 from ...base.upstream import state_metadata
 from ...checks.files.pickling import ExportFailed
-from ...fit.call import registered
+from ...fit.call import with_entry
 from ...fit.callback import reporter_of
 from ...fit.context import running
 from ...fit.files import note_saved
-from ...fit.wrapping import around, by_name, defaults_of, intercepted, own_classes_unwrapped
+from ...fit.wrapping import Method, around, by_name, defaults_of, intercepted, own_classes_unwrapped
 from ..moments.crashes import explain
 from ...items.preparation import preparation
 from ...state.callbacks import own_cbs
@@ -54,32 +54,32 @@ def draft_of(file: Path) -> Iterator[Path]:
 NOTE = "fastai_guard"
 
 
-def _with_note(learn: Learner, state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_note(learn: Learner, state_dict: Method, *args: Any, **kwargs: Any) -> Any:
     state = state_dict(*args, **kwargs)
     state_metadata(state)[NOTE] = json.dumps(preparation(learn))
     return state
 
 # %% ../../../../nbs/core/guard/patches/saving.ipynb #02dccf00
-def _writes_the_file(method: Callable[..., Any]) -> bool:
+def _writes_the_file(method: Method) -> bool:
     "Whether `method` is fastai's own. Any other may make something else of a draft's name."
     return getattr(method, "__globals__", {}).get("__name__") == Learner.__module__
 
 # %% ../../../../nbs/core/guard/patches/saving.ipynb #43cb0dd3
-def _save_safely(stock: Callable[..., Any], learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
-    with intercepted(get_model(learn.model), "state_dict", partial(_with_note, learn)):
-        if not (isinstance(file, str | Path) and _writes_the_file(stock)):
-            return stock(learn, file, *args, **kwargs)
-        with draft_of(path := join_path_file(file, learn.path / learn.model_dir, ext=".pth")) as draft:
-            stock(learn, str(draft).removesuffix(".pth"), *args, **kwargs)
-        return path
-
-
 @around("save")
-def _save(stock: Callable[..., Any], learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
+def _save(stock: Method, learn: Learner, file: Any, *args: Any, **kwargs: Any) -> Any:
     if (fit := running.get(id(learn))) and fit.blocks_writes():
         fit.unwritten.add(str(file))
         return learn.path / learn.model_dir / f"{file}.pth"
-    path = (partial(_save_safely, stock) if own_cbs(learn) else stock)(learn, file, *args, **kwargs)
+    with (
+        intercepted(get_model(learn.model), "state_dict", partial(_with_note, learn))
+        if own_cbs(learn)
+        else nullcontext()
+    ):
+        if own_cbs(learn) and isinstance(file, str | Path) and _writes_the_file(stock):
+            with draft_of(path := join_path_file(file, learn.path / learn.model_dir, ext=".pth")) as draft:
+                stock(learn, str(draft).removesuffix(".pth"), *args, **kwargs)
+        else:
+            path = stock(learn, file, *args, **kwargs)
     note_saved(learn, path)
     return path
 
@@ -95,15 +95,24 @@ def _without_own_cbs(learn: Learner) -> Iterator[None]:
         for name in {cb.name for cb in own}:
             del vars(learn)[name]
         learn.cbs, learn.opt = L(cb for cb in learn.cbs if cb not in own), None
-        with registered(exporting, learn, True):
+        with with_entry(exporting, id(learn), True):
             yield
     finally:
         vars(learn).update(kept)
 
 # %% ../../../../nbs/core/guard/patches/saving.ipynb #e56356cf
-def _export_safely(stock: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    options, reporter = defaults_of(stock) | by_name(stock, "export", args, kwargs), reporter_of(learn)
-    with _without_own_cbs(learn), ExitStack() as stack:
+@around("export", again=True, once=False)
+def _export(stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+    if (fit := running.get(id(learn))) and fit.blocks_writes():
+        return None
+    with own_classes_unwrapped(type(learn)), ExitStack() as stack:
+        stack.callback(left_out_of_pickles.reset, left_out_of_pickles.set(True))
+        for name in [name for name in vars(learn) if name.startswith("_guard")]:  # notes about this learner's files
+            stack.callback(setattr, learn, name, vars(learn).pop(name))
+        if not own_cbs(learn) and id(learn) not in exporting:  # it is, under a subclass's `export`
+            return stock(learn, *args, **kwargs)
+        options, reporter = defaults_of(stock) | by_name(stock, "export", args, kwargs), reporter_of(learn)
+        stack.enter_context(_without_own_cbs(learn))
         if _writes_the_file(stock) and isinstance(options["fname"], str | Path):
             args, kwargs = (), options | {"fname": stack.enter_context(draft_of(learn.path / options["fname"]))}
         try:
@@ -112,14 +121,3 @@ def _export_safely(stock: Callable[..., Any], learn: Learner, *args: Any, **kwar
             at = ExportFailed(learn, error, options.get("pickle_module", pickle), options.get("pickle_protocol", 2))
             explain(at, error, reporter)
             raise
-
-
-@around("export", again=True, once=False)
-def _export(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
-    if (fit := running.get(id(learn))) and fit.blocks_writes():
-        return None
-    with left_out_of_pickles(), own_classes_unwrapped(type(learn)), ExitStack() as stack:
-        for name in [name for name in vars(learn) if name.startswith("_guard")]:  # notes about this learner's files
-            stack.callback(setattr, learn, name, vars(learn).pop(name))
-        is_guarded = own_cbs(learn) or id(learn) in exporting  # the second, under a subclass's `export`
-        return (partial(_export_safely, stock) if is_guarded else stock)(learn, *args, **kwargs)
