@@ -151,7 +151,7 @@ def set_damaged_aside(folder: Folder) -> Iterator[Finding]:
     "Rename the damaged files, so that they are neither met again nor overwritten. Foreign ones stay as they are."
     for file, why in folder.damaged.items():
         with suppress(OSError):
-            why += f"\nit has been renamed to {shutil.move(file, _free_name(file, '.damaged')).name}"
+            why += f"\nit has been renamed to {os.path.basename(shutil.move(file, _free_name(file, '.damaged')))}"
         message = f"{shown(file)} is damaged, so the checkpoint before it is used, if there is one.\n{why}"
         fix = "Check the disk; keep=3 or more leaves more to fall back on."
         yield warning("checkpoint-damaged", message, fix=fix, file=str(shown(file)))
