@@ -146,14 +146,10 @@ TARGETS = {
     "table of 0 and 1": Slip(yes_or_no, "^Build.*CategoryBlock", lambda: yes_or_no(CategoryBlock())),
     "table of 0.0 and 1.0": Slip(lambda: yes_or_no(kind=float), "CategoryBlock", lambda: yes_or_no(CategoryBlock())),
     "quantities": Slip(lambda: regressor(CrossEntropyLossFlat()), "MSELossFlat"),
-    "quantities, wide head": Slip(lambda: regressor(nn.CrossEntropyLoss(), 5), "1 output.*MSELossFlat", regressor),
+    "quantities, wide head": Slip(lambda: regressor(nn.CrossEntropyLoss(), 5), r"MSELossFlat.*in_features, 1\)"),
     "words": Slip(lambda: classifier(y=[str(int(label)) for label in Y]), "CategoryBlock", classifier),
     "two targets": Slip(with_two_targets, "one argument for each", classifier),
-    "255 under BCELoss": Slip(
-        lambda: binary(BCELossFlat(), nn.Sigmoid(), y=IS_BENIGN * 255),
-        "y > 127",
-        lambda: binary(BCELossFlat(), nn.Sigmoid()),
-    ),
+    "255 under BCELoss": Slip(lambda: binary(BCELossFlat(), nn.Sigmoid(), y=IS_BENIGN * 255), "y > 127"),
 }
 
 SHAPES = {
@@ -164,7 +160,7 @@ SHAPES = {
     "BCE on masks": Slip(lambda: segmenter(BCEWithLogitsLossFlat()), r"CrossEntropyLossFlat\(axis=1\)"),
     "MSE on labels": Slip(lambda: classifier(MSELossFlat()), "CrossEntropyLossFlat"),
     "several labels": Slip(lambda: classifier(model=mlp(64, 3), y=SEVERAL), "BCEWithLogitsLossFlat"),
-    "one-hot": Slip(lambda: classifier(y=F.one_hot(Y)), "argmax", classifier),
+    "one-hot": Slip(lambda: classifier(y=F.one_hot(Y)), "argmax"),
     "soft labels": Slip(lambda: classifier(y=F.one_hot(Y) * 0.9 + 0.01), "nn.CrossEntropyLoss"),
     "column of labels": Slip(lambda: classifier(nn.CrossEntropyLoss(), y=Y[:, None]), "CrossEntropyLossFlat"),
     "column, weighted": Slip(
@@ -174,7 +170,7 @@ SHAPES = {
         lambda: on_tensors(TUMOURS, IS_BENIGN.long(), mlp(30, 1, nn.Flatten(0)), CrossEntropyLossFlat()), "BCE"
     ),
     "row under BCE": Slip(lambda: binary(nn.BCEWithLogitsLoss()), "BCEWithLogitsLossFlat"),
-    "wide head": Slip(lambda: regressor(n_out=3), "out_features=1 in module '2'", regressor),
+    "wide head": Slip(lambda: regressor(n_out=3), r"model\[2\] = nn.Linear\(.*, 1\)"),
     "small output": Slip(
         lambda: segmenter(stride=2),
         r"Upsample\(size=\(8, 8\)",
@@ -184,22 +180,21 @@ SHAPES = {
     "classifier on masks": Slip(lambda: classifier(model=mlp(64, 2), y=MASKS), "each pixel", segmenter),
     "no pooling": Slip(lambda: segmenter(n_out=10, y=Y), "AdaptiveAvgPool2d", classifier),
     "lost rows": Slip(lambda: returning(lambda x: x.view(-1, 20)), "batch axis", classifier),
-    "no Flatten": Slip(lambda: classifier(x=IMAGES), r"^Put nn.Flatten\(\) before it.$", classifier),
-    "channels last": Slip(
-        lambda: classifier(model=convolution(), x=IMAGES.movedim(1, -1)),
-        "channels first",
-        lambda: classifier(model=convolution(), x=IMAGES),
-    ),
-    "norm": Slip(lambda: classifier(model=mlp(64, 10, nn.BatchNorm1d(8))), r"BatchNorm1d\(10\)", classifier),
+    "no Flatten": Slip(lambda: classifier(x=IMAGES), r"model\[0\].*flatten\(1\)"),
+    "channels last": Slip(lambda: classifier(model=convolution(), x=IMAGES.movedim(1, -1)), r"movedim\(-1, 1\)"),
+    "no channel axis": Slip(lambda: classifier(model=convolution(), x=IMAGES[:, 0]), "unsqueeze"),
+    "other channels": Slip(lambda: classifier(model=convolution(channels=3), x=IMAGES), "n_in=1", classifier),
+    "no Flatten, other width": Slip(lambda: classifier(model=mlp(60, 10), x=IMAGES), "Flatten.*=64", classifier),
+    "norm": Slip(lambda: classifier(model=mlp(64, 10, nn.BatchNorm1d(8))), "num_features=10", classifier),
 }
 
 TYPES = {
-    "float labels": Slip(lambda: classifier(y=Y.float()), r"y.long\(\)$", classifier),
+    "float labels": Slip(lambda: classifier(y=Y.float()), r"y.long\(\)"),
     "masks divided by 255": Slip(lambda: segmenter(y=MASKS / 255), "do not divide", segmenter),
     "integers under BCE": Slip(lambda: binary(nn.BCEWithLogitsLoss(), y=IS_BENIGN[:, None].long()), "Flat"),
-    "float64 targets": Slip(lambda: regressor(F.mse_loss, y=PROGRESS[:, None].double()), "y.float", regressor),
-    "float64 inputs": Slip(lambda: classifier(x=X.double()), r"dataset: x.float\(\)$", classifier),
-    "bytes": Slip(lambda: classifier(x=(X * 255).byte()), "/ 255", classifier),
+    "float64 targets": Slip(lambda: regressor(F.mse_loss, y=PROGRESS[:, None].double()), "y.float"),
+    "float64 inputs": Slip(lambda: classifier(x=X.double()), r"x\[0\].float\(\),"),
+    "bytes": Slip(lambda: classifier(x=(X * 255).byte()), "/ 255"),
     "float64 model": Slip(lambda: classifier(model=mlp(64, 10).double()), "learn.model.float"),
 }
 
@@ -241,6 +236,7 @@ def test_the_fix_makes_it_learn(code, name):
         learn = start(slip.corrected)
     else:
         follow(finding.fix, learn)
+    assert code in ("argument-mismatch", "target-out-of-range") or finding.evidence["tried"] == (not slip.corrected)
     learn.guard.findings.clear()
     assert learns(learn) and not codes(learn)
 

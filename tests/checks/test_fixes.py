@@ -43,12 +43,16 @@ def test_the_fix_of_a_crash_works(case):
     assert {p.device.type for p in learn.model.parameters()} == {"sim" if code == "device-mismatch" else "cpu"}
 
 
+def without_channels():
+    return nn.Sequential(nn.Unflatten(1, (8, 8)), nn.Conv2d(1, 10, 8), nn.Flatten())
+
+
 @pytest.mark.parametrize(
     "code, advice, options",
     [
         ("shape-mismatch", "one class weight", dict(loss_func=CrossEntropyLossFlat(weight=torch.ones(9)))),
-        ("shape-mismatch", "unsqueeze", dict(model=lambda: nn.Sequential(nn.Unflatten(1, (8, 8)), nn.Conv2d(1, 2, 3)))),
-        ("dtype-mismatch", "model's forward", dict(model=lambda: net(Apply(torch.Tensor.double)))),
+        ("shape-mismatch", "unsqueeze", dict(model=without_channels)),
+        ("dtype-mismatch", "x[0].float()", dict(model=lambda: net(Apply(torch.Tensor.double)))),
     ],
 )
 def test_the_advice_points_at_the_cause(code, advice, options):

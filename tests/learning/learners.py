@@ -1,26 +1,10 @@
 "Small learners on real data, and ways to follow a fix and to see that the model then learns."
 
-from functools import partial
-
-import numpy as np
+import fixes_kit
 import torch
 from datasets_kit import digits, mlp, on_tensors, patients, start, tumours
-from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, L1LossFlat, MSELossFlat
-from fastai.metrics import accuracy, accuracy_multi, mae
+from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
 from fastcore.basics import noop
-from torch import nn
-
-PASTE_NAMES = [
-    np,
-    nn,
-    BCEWithLogitsLossFlat,
-    CrossEntropyLossFlat,
-    L1LossFlat,
-    MSELossFlat,
-    accuracy,
-    accuracy_multi,
-    mae,
-]
 
 
 def mixed_digits(n=640):
@@ -56,8 +40,7 @@ def only_finding(learn, code, epochs=1, lr=None):
 
 def follow(finding, learn):
     "Paste the fix."
-    names = {thing.__name__.replace("numpy", "np").rpartition(".")[2]: thing for thing in PASTE_NAMES}
-    exec(finding.fix, names | {"learn": learn, "partial": partial})
+    fixes_kit.follow(finding.fix, learn)
     return learn
 
 

@@ -51,10 +51,10 @@ def test_an_option_that_cannot_carry_over_is_named():
     assert "drops the old loss's pos_weight" in fix_for(learn, "shape-mismatch")
 
 
-def test_a_loss_without_a_flat_version_is_wrapped():
+def test_a_loss_without_a_flat_version_is_kept():
     learn = regression(loss=nn.HuberLoss(delta=2), target=torch.flatten)
     paste(only_finding(learn, "loss-broadcast").fix, learn)
-    assert learn.loss_func.func.delta == 2 and learns(learn)
+    assert learn.loss_func.delta == 2 and learns(learn)
 
 
 @pytest.mark.parametrize("score", [roc_auc_score, log_loss])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from apps import build
 from datasets_kit import on_folder, on_masks, start, write_folder
 from fastai.callback.mixup import MixUp
-from fastai.layers import SigmoidRange
+from fastai.layers import SigmoidRange, sigmoid_range
 from fastai.losses import (
     BaseLoss,
     BCELossFlat,
@@ -36,6 +36,9 @@ PASTED = {
     "sigmoid, nested": lambda: binary(nn.Sequential(nn.Sigmoid())),
     "one output, cross-entropy": lambda: binary(loss=nn.CrossEntropyLoss(), target=lambda y: y[:, None]),
     "raw scores, NLLLoss": lambda: classifier(loss=nn.NLLLoss()),
+    "y_range": lambda: binary(SigmoidRange(0, 1)),
+    "softmax, NLLLoss": lambda: classifier(nn.Softmax(1), loss=F.nll_loss),
+    "log_softmax over the batch": lambda: classifier(nn.LogSoftmax(0), loss=F.nll_loss),
 }
 
 
@@ -49,10 +52,10 @@ def test_the_pasted_fix_for_an_output_learns(slip):
 DESCRIBED = {
     "forward": lambda: classifier(Apply(lambda x: x.softmax(1).view(len(x), -1))),
     "from the loss": lambda: classifier(loss=lambda p, y: F.cross_entropy(p.softmax(1), y)),
-    "without y_range": lambda: binary(SigmoidRange(0, 1)),
-    "with log_softmax": lambda: classifier(nn.Softmax(1), loss=F.nll_loss),
-    "with a sigmoid": lambda: binary(nn.Softmax(1), loss=BCELossFlat()),
-    "dim=1": lambda: classifier(nn.LogSoftmax(0), loss=F.nll_loss),
+    "without y_range": lambda: binary(Apply(lambda x: sigmoid_range(x, 0, 1))),
+    "with log_softmax": lambda: classifier(Apply(lambda x: x.softmax(1)), loss=F.nll_loss),
+    "with a sigmoid": lambda: binary(Apply(lambda x: x.softmax(1)), loss=BCELossFlat()),
+    "dim=1": lambda: classifier(Apply(lambda x: x.log_softmax(0)), loss=F.nll_loss),
 }
 
 
@@ -97,8 +100,8 @@ OWN_LOSSES = {
 def test_an_own_loss_learns_once_the_targets_have_the_predictions_shape(name):
     loss = OWN_LOSSES[name]
     finding = only_finding(regression(loss=loss), "loss-broadcast")
-    assert finding.evidence["result"] == (32, 32) and "view_as(pred)" in finding.fix
-    assert learns(regression(loss=lambda p, y: loss(p, y.view_as(p))), 4)
+    assert finding.evidence["result"] == (32, 32) and "view_as(cb.pred)" in finding.fix
+    assert learns(follow(finding, regression(loss=loss)), 4)
 
 
 def test_a_row_of_predictions_against_a_column_of_targets():

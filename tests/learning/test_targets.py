@@ -20,7 +20,7 @@ from kit import Apply, codes, fails_with
 from sklearn.datasets import load_breast_cancer
 from torch import nn
 
-from .learners import binary, learns, only_finding, regression
+from .learners import binary, follow, learns, only_finding, regression
 
 
 def masks(value):
@@ -49,8 +49,7 @@ def test_class_numbers_under_bce_are_sent_to_cross_entropy():
 def test_the_y_range_in_the_fix_learns():
     finding = only_finding(regression(SigmoidRange(-0.5, 0.5)), "target-mismatch")
     assert finding.evidence["range"] == (-0.5, 0.5)
-    wider = eval(finding.fix.rpartition("y_range=")[2].rstrip("."))
-    assert learns(regression(SigmoidRange(*wider)), 4)
+    assert "SigmoidRange" in finding.fix and learns(follow(finding, regression(SigmoidRange(-0.5, 0.5))), 4)
 
 
 @pytest.mark.parametrize("last", [nn.ReLU(), nn.Sigmoid(), Apply(lambda x: 3 * x.sigmoid())], ids=str)

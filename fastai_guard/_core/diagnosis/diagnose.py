@@ -23,7 +23,7 @@ from ..base.findings import GuardError, listed, noted
 from ..base.report import Report
 from ..base.tensors import is_lazy_module, n_values
 from ..base.upstream import BatchNorm
-from ..checks.crashes.layer_advice import lone_row
+from ..checks.crashes.explanations import lone_row
 from ..checks.moments import Inspection, Setup, WithoutBatch, WithoutGradients
 from ..checks.optimizer import wiring
 from .collector import Collector

@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from inspect import isfunction
@@ -85,7 +86,7 @@ def harmless(learn: Learner, helpers: Sequence[Any] = ()) -> Iterator[None]:
             stack.enter_context(KernelShield(may_wait=True))
         for cb in learn.cbs:
             if isinstance(autocast := vars(cb).get("autocast"), torch.autocast):
-                stack.enter_context(autocast)
+                stack.enter_context(copy(autocast))  # it may be entered already, and keeps the earlier state on itself
         for watcher in running[id(learn)].watchers if id(learn) in running else ():
             stack.enter_context(watcher.probing())
         yield

@@ -59,7 +59,14 @@ class Bounds(NamedTuple):
     step: str
 
 
-_BOUNDS = {"Sigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1), "Relu": (0, math.inf), "Softplus": (0, math.inf)}
+_BOUNDS = {
+    "Sigmoid": (0, 1),
+    "Softmax": (0, 1),
+    "Tanh": (-1, 1),
+    "Relu": (0, math.inf),
+    "Softplus": (0, math.inf),
+    "LogSoftmax": (-math.inf, 0),
+}
 _LEAST_SPREAD = 200  # in rounding errors, which makes the stretch exact to half a percent
 
 

@@ -33,8 +33,15 @@ from .calls import Criterion, LossComputed
 from .kinds import AS_CLASSES, LossKind, is_whole, loss_kind
 from .last_step import Bounds, ends_in_head, output_bounds
 from ..moments import Crash, Moment
+from fastai_guard._core.checks.proposals import (
+    Proposal,
+    new_activation,
+    new_targets,
+    usual_loss,
+)
 from ..registry import check
 from ...items.sources import length
+from ...items.tables import table_of
 from ...state import network
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #ac5f177d
@@ -80,20 +87,22 @@ class TargetsSeen(Moment):
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #f06bf4ff
 OVERSHOOT = 0.25
-_TO_0_AND_1 = "Map the targets to 0 and 1 where they are loaded:"
 
 
 def binary_fix(learn: Learner, values: Tensor) -> str:
     "The fix for targets of binary cross-entropy whose `values` are not from 0 to 1."
     distinct = values.unique().tolist()
-    if distinct[-1] == 255 and distinct[0] >= 0:
-        return f"{_TO_0_AND_1} (y > 127).float() for a mask, or y / 255 for grey levels."
     if len(distinct) <= 2:
-        return f"{_TO_0_AND_1} (y == {distinct[-1]:g}).float()"
+        return new_targets(learn, "(y > 127).float()" if distinct[-1] == 255 else f"(y == {distinct[-1]:g}).float()")
+    if distinct[-1] == 255 and distinct[0] >= 0:
+        return (
+            "Map the targets to 0 to 1 where they are loaded: (y > 127).float() for a mask, or y / 255 for grey levels."
+        )
     if is_whole(values) and distinct[0] >= 0:
         axis = "axis=1" if any(y.ndim > 2 for y in tensors_in(learn.yb)) else ""
         return f"If they are class numbers, give the model an output for each, and use CrossEntropyLossFlat({axis})."
-    return "If they are quantities, use MSELossFlat() and no sigmoid. Otherwise scale them to the range 0 to 1."
+    advice = "If they are quantities, use MSELossFlat() and no sigmoid. Otherwise scale them to the range 0 to 1."
+    return Proposal(*usual_loss(learn, "numbers", values, values).lines, otherwise=advice)
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #014661a6
 @check("target-mismatch")
@@ -120,14 +129,22 @@ MANY_BEYOND = 0.1  # of the targets
 WELL_BEYOND = 0.1  # of their standard deviation
 
 
-def _range_fix(bounds: Bounds, values: Tensor) -> str:
+def _range_fix(learn: Learner, bounds: Bounds, values: Tensor) -> str:
     if bounds.step != "y_range":
-        return f"Remove the {bounds.step} from the end of the model, or scale the targets to its range."
+        advice = f"Remove the {bounds.step} from the end of the model, or scale the targets to its range."
+        return Proposal(new_activation(learn), otherwise=advice)
     low, high = values.min().item(), values.max().item()
+    if (table := table_of(learn.dls.train)) is not None and (low > bounds.high or high < bounds.low):
+        return (
+            f"The targets come from {list(table.y_names)}. If you meant another column, name it with y_names= "
+            "(rating_name= for CollabDataLoaders). Otherwise scale the column to the model's range."
+        )
     margin = (high - low) / 10
     low = bounds.low if low >= bounds.low else low - margin
     high = bounds.high if high <= bounds.high else high + margin
-    return f"Build the model with a y_range that covers every target, such as y_range=({low:.3g}, {high:.3g})."
+    wider = f"({low:.3g}, {high:.3g})"
+    advice = f"Build the model with a y_range that covers every target, such as y_range={wider}."
+    return Proposal(new_activation(learn, f"SigmoidRange{wider}") or f"learn.model.y_range = {wider}", otherwise=advice)
 
 
 @check("target-mismatch")
@@ -147,7 +164,7 @@ def beyond_range(at: TargetsSeen) -> Iterator[Finding]:
                 "target-mismatch",
                 fact,
                 f"they run from {values.min():.4g} to {values.max():.4g}",
-                fix=_range_fix(bounds, values),
+                fix=_range_fix(at.learn, bounds, values),
                 range=bounds[:2],
                 share=beyond / len(values),
             )

@@ -13,6 +13,7 @@ from ...base.findings import Finding, GuardError, GuardWarning
 from ...base.reporter import Reporter
 from ...base.wording import is_out_of_memory
 from ...checks.crashes.out_of_memory import free_activations
+from ...checks.fixing import with_tried_fix
 from ...checks.moments import Crash, Moment
 from ...checks.registry import faults, findings_at
 from ...fit.callback import reporter_of
@@ -25,11 +26,13 @@ class CheckingWatcher(Watcher):
 
     def check(self, at: Moment, together: bool = False) -> None:
         "Run the checks of a moment. If all ranks do so `together`, a fault on one is a fault on all."
-        self.reporter.report(faults(at, self.reporter), self.ranks if together else None)
+        found = (with_tried_fix(at, self.reporter, fault) for fault in faults(at, self.reporter))
+        self.reporter.report(found, self.ranks if together else None)
 
 # %% ../../../../nbs/core/guard/moments/crashes.ipynb #e04a0bc1
 def _findings(at: Moment, error: Exception, reporter: Reporter) -> list[Finding]:
-    return [] if isinstance(error, GuardError | GuardWarning) else findings_at(at, reporter)
+    found = [] if isinstance(error, GuardError | GuardWarning) else findings_at(at, reporter)
+    return [with_tried_fix(at, reporter, finding) for finding in found]
 
 
 def _report(findings: Sequence[Finding], error: Exception, reporter: Reporter) -> None:

@@ -31,6 +31,7 @@ class LossWatcher(CheckingWatcher):
 
     order = Phase.SETUP
     calls: list[TorchCall] | None = None  # of the present batch
+    listens_again = False  # set by another watcher, to have the formula of the next batch's loss checked too
     baseline: Baseline | None = None  # if every batch so far has shown the same formula
 
     def __post_init__(self) -> None:
@@ -46,7 +47,7 @@ class LossWatcher(CheckingWatcher):
 
     @after_callbacks("after_pred")
     def listen(self) -> None:
-        if not self.is_done and self.learn.training and self.learn.yb:
+        if (self.listens_again or not self.is_done) and self.learn.training and self.learn.yb:
             self.listener.start()
 
     @before_callbacks("after_loss", "after_cancel_batch", "before_batch", "after_train", "after_epoch", "after_fit")

@@ -6,20 +6,19 @@
 __all__ = ['SHORT_EPOCH', 'will_validate', 'MetricWatcher', 'TrackerWatcher']
 
 # %% ../../../../nbs/core/guard/moments/metrics.ipynb #06c8950f
-from collections.abc import Sequence
-from typing import Any
-
 from fastai.learner import Learner, Recorder
 
 from ...base.findings import noted
+from ...checks.fixing import with_tried_fix
 from ...checks.learning.progress import FIRST_BATCHES
-from ...checks.loss.calls import Listener, TorchCall
+from ...checks.loss.calls import Listener
 from ...checks.metrics.early import try_metrics
 from ...checks.metrics.mismatch import Scored, own_metrics
 from ...checks.metrics.trackers import ShortRow, Tracked, Tracking, trackers_of, without_validation
 from ...checks.moments import Moment
 from ...fit.context import Fit
 from ...fit.events import Phase, after_callbacks, before_callbacks
+from ...fit.replay import Batch
 from .crashes import CheckingWatcher
 from .loss import LossWatcher
 from ...state.callbacks import users_listen
@@ -55,7 +54,9 @@ class MetricWatcher(CheckingWatcher):
     @after_callbacks("after_batch")
     def see_batch(self) -> None:
         if not self.fit.step.training:
-            self.score(getattr(self.learn, "pred", None), self.learn.yb, self.listener.stop() or [])
+            learn, calls = self.learn, self.listener.stop() or []
+            if not self.is_scored:
+                self.score(Scored(learn, Batch(learn.xb, learn.yb), vars(learn).get("pred"), calls, self.loss.bounds))
         elif _is_time_to_try(self.fit) and self.ranks.size == 1:
             self.try_early()
 
@@ -66,21 +67,22 @@ class MetricWatcher(CheckingWatcher):
     def interrupted(self, error: BaseException) -> None:
         self.stop_listening()
 
-    def score(self, pred: Any, yb: Sequence[Any], calls: Sequence[TorchCall]) -> None:
+    def score(self, at: Scored) -> None:
         "Run the checks on what the metrics are given, once in a fit."
         if not self.is_scored:
             self.is_scored = True
-            self.check(Scored(self.learn, pred, yb, calls, self.loss.bounds))
+            self.check(at)
 
     def try_early(self) -> None:
         "Try the metrics on one validation batch, and stop the fit if one of them is sure to crash."
         if not self.reporter.wants("metric-mismatch") or not will_validate(self.learn):
             return
-        if (trial := try_metrics(self.learn)) and trial.crash:
+        if (trial := try_metrics(self.learn, self.loss.bounds)) and trial.crash:
             finding, error = trial.crash
-            raise self.reporter.error(noted(finding, _TRIED_EARLY), crash=error) from error
+            finding = with_tried_fix(trial, self.reporter, noted(finding, _TRIED_EARLY))
+            raise self.reporter.error(finding, crash=error) from error
         if trial and not users_listen(self.learn, "after_pred", "after_loss"):
-            self.score(trial.pred, trial.yb, trial.calls if own_metrics(self.learn) else [])
+            self.score(trial)
 
 # %% ../../../../nbs/core/guard/moments/metrics.ipynb #d28b59ee
 class TrackerWatcher(CheckingWatcher):
