@@ -52,10 +52,10 @@ def layer_code(name: str) -> str:
 # %% ../../../nbs/core/checks/proposals.ipynb #83293b49
 def new_activation(learn: Learner, layer: str = "nn.Identity()") -> str:
     "The line that puts `layer` in the place of the model's last activation, or an empty string."
-    *earlier, last = innermost(trace(learn, learn.xb, type).calls) or [None]
+    calls = innermost(trace(learn, learn.xb, type).calls)
     kinds = (nn.Softmax, nn.LogSoftmax, nn.Sigmoid, nn.Tanh, nn.ReLU, nn.Softplus, SigmoidRange)
-    if last and isinstance(last.module, kinds) and all(call.name != last.name for call in earlier):
-        return f"{layer_code(last.name)} = {layer}"
+    if calls and isinstance(calls[-1].module, kinds) and calls.count(calls[-1]) == 1:
+        return f"{layer_code(calls[-1].name)} = {layer}"
     return ""
 
 # %% ../../../nbs/core/checks/proposals.ipynb #efda0f93
@@ -66,12 +66,12 @@ def new_head(learn: Learner, now: int, wanted: int) -> Proposal:
     return Proposal(line if name and type(head) is nn.Linear else "", otherwise=with_outputs(learn, now, wanted))
 
 # %% ../../../nbs/core/checks/proposals.ipynb #61795477
-def new_targets(learn: Learner, code: str) -> Proposal:
+def new_targets(learn: Learner, code: str, comment: str = "") -> Proposal:
     "How to put `code`, such as `y.long()`, in the place of each batch of targets `y`."
     line = f"learn.add_cb(Callback(after_pred=lambda cb: setattr(cb.learn, 'yb', tuple({code} for y in cb.yb))))"
     is_mixed = any(isinstance(cb, MixHandler) for cb in learn.cbs)
     advice = f"Convert each batch of targets before the loss compares them: {code.replace('cb.pred', 'pred')}"
-    return Proposal("" if is_mixed else line, otherwise=advice)
+    return Proposal("" if is_mixed else line + comment, otherwise=advice)
 
 # %% ../../../nbs/core/checks/proposals.ipynb #f4371a76
 _DEFAULTS = {"weight": None, "pos_weight": None, "ignore_index": -100, "label_smoothing": 0, "reduction": "mean"}

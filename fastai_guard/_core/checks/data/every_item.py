@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 from fastai.learner import Learner
+from fastai.torch_core import to_device
 
 from ...base.findings import Fault, Finding, listed
+from ...base.tensors import is_finite
 from .bad_items import bad_items, blames_everything, by_kind
 from .scan import ItemNotes
 from .split_leak import leaks
@@ -21,6 +23,7 @@ from .split_shift import first_shift, joined_samples, shift_finding, split_shift
 from .target_leak import target_among_inputs
 from .unseen_labels import WITHOUT_CLASS, unseen_table_label
 from .unshuffled import expects_classes, unshuffled
+from ..loss.kinds import is_users_loss
 from ..loss.labels import labels_fix
 from ..moments import Inspection, Moment
 from fastai_guard._core.checks.nonfinite.bad_values import (
@@ -32,8 +35,11 @@ from fastai_guard._core.checks.nonfinite.bad_values import (
 )
 from ..registry import check
 from ..setup.loaders import empty_loader
-from ...items.sources import split_sources
+from ...fit.replay import Batch, replay
+from ...items.content import inputs_and_targets
+from ...items.sources import Source, evenly_spaced, split_sources
 from ...items.tables import row_digests
+from ...state import network
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #98f2ebbc
 @dataclass(frozen=True)
@@ -77,14 +83,24 @@ def no_items(at: AllItems) -> Iterator[Fault]:
     if (train := at.notes_on("training")) and not train.source.n_items:
         yield from empty_loader(Inspection(at.learn))
 
-# %% ../../../../nbs/core/checks/data/every_item.ipynb #78b038ac
-def _nonfinite_items(notes: ItemNotes) -> Iterator[Finding]:
+# %% ../../../../nbs/core/checks/data/every_item.ipynb #28d058e3
+def _is_masked(learn: Learner, source: Source, positions: Sequence[int]) -> bool:
+    rows = max((source.batch_size or 0) // 2, 1)
+    with source.reading():
+        batch = source.read_batch([*positions[:rows], *evenly_spaced(source.n_items, rows)])
+    batch = to_device(batch, network.model_device(learn))
+    run = replay(learn, Batch(*inputs_and_targets(batch, source.n_inp)), "grads", validation=True)
+    return not run.error and is_finite([run.loss, run.grads])
+
+# %% ../../../../nbs/core/checks/data/every_item.ipynb #678971c9
+def _nonfinite_items(learn: Learner, notes: ItemNotes) -> Iterator[Finding]:
     source, spoilt = notes.source, {}
     if source.table is not None and (finding := spoilt_columns(source.table)):
         spoilt = spoilt_means(source.table)
         yield finding
     for bad, positions in notes.nonfinite.items():
-        if not any(name in spoilt for name in bad.places):
+        is_masked = bad.role == "target" and is_users_loss(learn) and _is_masked(learn, source, positions)
+        if not is_masked and not any(name in spoilt for name in bad.places):
             yield nonfinite_items(source, bad, source.named(positions), len(positions) == source.n_items)
 
 
@@ -92,7 +108,7 @@ def _nonfinite_items(notes: ItemNotes) -> Iterator[Finding]:
 def values_not_finite(at: AllItems) -> Iterator[Finding]:
     "NaN and inf in the items, in a transform's statistics, or in what a transform makes of an item."
     for notes in at.read:
-        yield from _nonfinite_items(notes)
+        yield from _nonfinite_items(at.learn, notes)
         if notes.from_transforms:
             yield combined(at.learn, notes.from_transforms)
     if spoilt := [notes.spoilt_transform for notes in at.read if notes.spoilt_transform is not None]:

@@ -93,7 +93,8 @@ def binary_fix(learn: Learner, values: Tensor) -> str:
     "The fix for targets of binary cross-entropy whose `values` are not from 0 to 1."
     distinct = values.unique().tolist()
     if len(distinct) <= 2:
-        return new_targets(learn, "(y > 127).float()" if distinct[-1] == 255 else f"(y == {distinct[-1]:g}).float()")
+        test = "y > 127" if distinct[-1] == 255 else f"y == {distinct[-1]:g}"
+        return new_targets(learn, f"({test}).float()", f"  # {distinct[-1]:g} becomes 1, and the rest 0")
     if distinct[-1] == 255 and distinct[0] >= 0:
         return (
             "Map the targets to 0 to 1 where they are loaded: (y > 127).float() for a mask, or y / 255 for grey levels."
