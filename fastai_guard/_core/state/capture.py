@@ -24,7 +24,7 @@ from . import network
 from .copies import SavedTensor, may_be_freed, put_back, save_tensors
 from .generators import global_generators
 from .graph import DataZone, Onward, Zone, datasets, is_state, traverse
-from .objects import RESOURCES, SavedState, fields, with_state
+from .objects import RESOURCES, SavedState, fields, pickled_fields, with_state
 from .optimizers import AnyOptimizer, core, held
 from .records import ObjectRecord, Record, class_to_restore, record_of
 
@@ -101,8 +101,7 @@ def _stays_behind(value: object) -> bool:
 
 
 def _portable(record: ObjectRecord) -> ObjectRecord:
-    state = record.thing.__getstate__() if hasattr(type(record.thing), "__getstate__") else None
-    left = fields(record.thing).keys() - state.keys() if isinstance(state, dict) else set()
+    left = fields(record.thing).keys() - pickled_fields(record.thing).keys()
     left |= {name for name, value in record.values.items() if _stays_behind(value)}
     new = copy(record)
     new.cls, new.left_alone = class_to_restore(record), record.left_alone | left

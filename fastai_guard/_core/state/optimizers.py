@@ -8,9 +8,10 @@ __all__ = ['AnyOptimizer', 'core', 'groups', 'held', 'hyper_tables', 'copy_hyper
            'note_host_state', 'misplaced_state']
 
 # %% ../../../nbs/core/state/optimizers.ipynb #a333ed36
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
+from operator import setitem
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import torch
@@ -183,15 +184,15 @@ def set_flags(learn: Learner, params: list[Tensor]) -> None:
 
 # %% ../../../nbs/core/state/optimizers.ipynb #2781bda6
 class Move(NamedTuple):
-    "The tensor `table[key]` belongs on `device`."
+    "A `tensor` that belongs on `device`, and the function that puts another in its place."
 
     name: str
-    table: MutableMapping[Any, Any]
-    key: Any
+    tensor: Tensor
     device: torch.device
+    put: Callable[[Tensor], object]
 
     def apply(self) -> None:
-        self.table[self.key] = self.table[self.key].to(self.device)
+        self.put(self.tensor.to(self.device))
 
 # %% ../../../nbs/core/state/optimizers.ipynb #d299e638
 def note_host_state(opt: AnyOptimizer) -> None:
@@ -219,11 +220,13 @@ def misplaced_state(opt: AnyOptimizer, guess: bool = False) -> list[Move]:
     "The state and slow weights that are not where the optimizer needs them. With `guess`, also those that may not be."
     ask_twin = cache(partial(_one_step, opt, users_too=True))
     moves = [
-        Move(key, entry.state, key, _home(opt, entry, key, ask_twin, guess))
+        Move(key, value, _home(opt, entry, key, ask_twin, guess), partial(setitem, entry.state, key))
         for entry in entries(opt)
         for key, value in entry.state.items()
         if isinstance(value, Tensor)
     ]
     for slow, fast in zip(slow_weights(opt), groups(opt), strict=False):
-        moves += [Move("slow_weights", slow, n, p.device) for n, p in enumerate(fast[: len(slow)])]
-    return [move for move in moves if move.table[move.key].device != move.device]
+        moves += [
+            Move("slow_weights", slow[n], p.device, partial(setitem, slow, n)) for n, p in enumerate(fast[: len(slow)])
+        ]
+    return [move for move in moves if move.tensor.device != move.device]

@@ -105,21 +105,22 @@ class _CurveWatcher(RunWatcher):
         if (self.blown_up and self.finder.stop_div) or self.learn.train_iter >= self.finder.num_it:
             raise CancelFitException
 
+    def ending(self) -> str:
+        if self.blown_up and self.finder.stop_div:
+            return f"the loss blew up at a rate of {self.lrs[-1]:.2g}"
+        if len(self.lrs) >= self.finder.num_it:
+            return "num_it is too small"
+        return (
+            f"its batches were not finite. {fact_of(self.last_bad)}"
+            if self.last_bad
+            else "it was cut short by a callback"
+        )
+
 # %% ../../../nbs/core/sweep/curve.ipynb #91469146
-def _ending(watcher: _CurveWatcher) -> str:
-    if watcher.blown_up and watcher.finder.stop_div:
-        return f"the loss blew up at a rate of {watcher.lrs[-1]:.2g}"
-    if len(watcher.lrs) >= watcher.finder.num_it:
-        return "num_it is too small"
-    if watcher.last_bad:
-        return f"its batches were not finite. {fact_of(watcher.last_bad)}"
-    return "it was cut short by a callback"
-
-
 def measure_curve(runner: Runner, finder: LRFinder, n_epoch: int | None = None) -> Curve:
     "Run the sweep of `finder`, for at most `n_epoch` epochs."
     watcher, num_it = _CurveWatcher(runner.new_fit(), finder), finder.num_it
     crashed = runner.run(watcher, runner.epochs_for(num_it) if n_epoch is None else n_epoch, [finder])
     length = len(watcher.lrs) if all(map(is_bad_data, watcher.bad_run)) else watcher.stock_length
-    length, ending = (num_it, "the model blew up") if crashed else (length, _ending(watcher))
+    length, ending = (num_it, "the model blew up") if crashed else (length, watcher.ending())
     return Curve(num_it, watcher.lrs, watcher.smooth, watcher.losses, length, ending, fault_of(watcher))

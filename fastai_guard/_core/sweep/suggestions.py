@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from fastai.callback.schedule import valley
 from fastai.torch_core import tensor
-from torch import Tensor
 
 from ..base.findings import Finding, counted, fatal, warning
 from ..base.origins import is_fastais, unpartial
@@ -58,21 +57,19 @@ def name_of(func: SuggestFunc) -> str:
     return getattr(unpartial(func), "__name__", type(func).__name__)
 
 # %% ../../../nbs/core/sweep/suggestions.ipynb #2e770c2a
-def _suggest(func: SuggestFunc, lrs: Tensor, losses: Tensor, curve: Curve, reporter: Reporter) -> Suggestion:
-    try:
-        return func(lrs, losses.tolist() if unpartial(func) is valley else losses, curve.num_it)
-    except (IndexError, ValueError) as error:
-        if not (is_fastais(unpartial(func)) and reporter.wants("no-suggestion")):
-            raise
-        raise reporter.error(_no_suggestion(curve, len(lrs), f" with {name_of(func)}")) from error
-
-
 def suggest(curve: Curve, funcs: Sequence[SuggestFunc], reporter: Reporter, fewest: int) -> list[Suggestion]:
     "The suggestion of each of `funcs`, which need `fewest` points."
     usable = slice(curve.num_it // 10, max(curve.length - SKIP_END, 0))
     lrs, losses = tensor(curve.lrs[usable], device="cpu"), torch.tensor(curve.losses[usable], device="cpu")
     if (funcs and len(lrs) < fewest) or not curve.lrs:
         reporter.report([_no_suggestion(curve, len(lrs))])
-    found = [_suggest(func, lrs, losses, curve, reporter) for func in funcs]
+    found = []
+    for func in funcs:
+        try:
+            found.append(func(lrs, losses.tolist() if unpartial(func) is valley else losses, curve.num_it))
+        except (IndexError, ValueError) as error:
+            if not (is_fastais(unpartial(func)) and reporter.wants("no-suggestion")):
+                raise
+            raise reporter.error(_no_suggestion(curve, len(lrs), f" with {name_of(func)}")) from error
     reporter.report(_flat_curve(curve))
     return found

@@ -53,11 +53,6 @@ class _Stream:
         except OSError as error:
             raise Unreadable(error_text(error)) from error
 
-
-def _is_the_systems(error: Exception) -> bool:
-    "A broken archive can make `zipfile` seek to a place that does not exist."
-    return isinstance(error, MemoryError) or isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
-
 # %% ../../../../nbs/core/checkpoint/store/files.ipynb #e0790e87
 @contextmanager
 def _archive(file: Path) -> Iterator[zipfile.ZipFile]:
@@ -67,7 +62,9 @@ def _archive(file: Path) -> Iterator[zipfile.ZipFile]:
     except (Unreadable, Foreign):
         raise
     except Exception as error:
-        raise (Unreadable if _is_the_systems(error) else Damaged)(error_text(error)) from error
+        # A broken archive can make `zipfile` seek to a place that does not exist.
+        is_io = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+        raise (Unreadable if is_io or isinstance(error, MemoryError) else Damaged)(error_text(error)) from error
 
 # %% ../../../../nbs/core/checkpoint/store/files.ipynb #5a8c8c16
 class _Blank(dict):
@@ -101,12 +98,6 @@ def _verify(archive: zipfile.ZipFile) -> None:
     if name := archive.testzip():
         raise zipfile.BadZipFile(f"Bad CRC-32 or header for file {name!r}")
 
-
-def _is_rejection(error: Exception) -> bool:
-    if isinstance(error, RuntimeError):
-        return bool(says(error, Wording.ZIP_READER)) and not says(error, Wording.READ_FAILED)
-    return not isinstance(error, OSError | MemoryError)
-
 # %% ../../../../nbs/core/checkpoint/store/files.ipynb #6069cb15
 def load(file: Path) -> dict[str, Any]:
     "The whole contents of `file`, on the host."
@@ -115,7 +106,11 @@ def load(file: Path) -> dict[str, Any]:
     try:
         return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise (Damaged if _is_rejection(error) else Unreadable)(error_text(error)) from error
+        is_rejected = says(error, Wording.ZIP_READER) and not says(error, Wording.READ_FAILED)
+        is_the_systems = (
+            not is_rejected if isinstance(error, RuntimeError) else isinstance(error, OSError | MemoryError)
+        )
+        raise (Unreadable if is_the_systems else Damaged)(error_text(error)) from error
 
 # %% ../../../../nbs/core/checkpoint/store/files.ipynb #d7bbf830
 def save(file: Path, **entries: object) -> None:

@@ -146,17 +146,12 @@ class Writer:
 
     def not_finite(self) -> list[str]:
         "The names of what holds a NaN or an infinity, and would make a checkpoint useless."
-        learn = self.learn
-        named: dict[Any, Tensor] = {
-            name: t for name, t in network.weights(learn).items() if name not in self.on_purpose
-        }
-        state = tensors_in([list(optimizers.core(learn.opt).state.values()), optimizers.slow_weights(learn.opt)])
-        named |= {("the optimizer's state", n): t for n, t in enumerate(state)}
+        learn, opt = self.learn, self.learn.opt
+        parts = {"the optimizer's state": [optimizers.core(opt).state, optimizers.slow_weights(opt)]}
         if self.fit.step.pending and not scales_loss(learn):
-            named |= {
-                ("a pending gradient", n): p.grad for n, p in enumerate(self.fit.step.params) if p.grad is not None
-            }
-        return [name if isinstance(name, str) else name[0] for name in nonfinite(named)]
+            parts["a pending gradient"] = [p.grad for p in self.fit.step.params]
+        names = nonfinite({name: t for name, t in network.weights(learn).items() if name not in self.on_purpose})
+        return names + [name for name, part in parts.items() if nonfinite(dict(enumerate(tensors_in(part))))]
 
     def write(self, position: Position, logs: LogSizes) -> None:
         "Write the learner as it is now as the checkpoint of `position`, or warn."
@@ -165,7 +160,7 @@ class Writer:
         try:
             if broken := self.not_finite():
                 fix = "" if self.fit.reporter.guards else "Add GuardCB(), which skips bad batches and rolls back."
-                problem = f"{listed(dict.fromkeys(broken), 3)} is not finite", fix
+                problem = f"{listed(broken, 3)} is not finite", fix
             else:
                 own, model, findings = _own_contents(self, position)
         except Exception as error:

@@ -44,16 +44,14 @@ def free_activations(error: BaseException) -> None:
             frame.f_locals  # noqa: B018  (before Python 3.13 this is a copy, which only reading it brings up to date)
 
 # %% ../../../../nbs/core/checks/crashes/out_of_memory.ipynb #c6f3004e
-def _resized(learn: Learner, bs: int, training: bool) -> str:
-    loaders = {"train": learn.dls.train, "valid": learn.dls.valid} if training else {"valid": learn.dls.valid}
-    larger = {name: source for name, loader in loaders.items() if ((source := source_of(loader)).batch_size or 0) > bs}
+def _smaller_batches(learn: Learner, bs: int) -> str:
+    half, names = math.ceil(bs / 2), ["train", "valid"] if learn.training else ["valid"]
+    larger = {
+        name: source for name in names if ((source := source_of(getattr(learn.dls, name))).batch_size or 0) > half
+    }
+    resized = f"Build the loaders with {'bs' if source_of(learn.dl).is_fastai else 'batch_size'}={half}"
     if all(source.is_fastai and not source.is_language_model for source in larger.values()):
-        return " = ".join([*(f"learn.dls.{name}.bs" for name in larger), str(bs)])
-    return f"Build the loaders with {'bs' if source_of(learn.dl).is_fastai else 'batch_size'}={bs}"
-
-
-def _smaller_batches(learn: Learner, bs: int, half: int) -> str:
-    resized = _resized(learn, half, learn.training)
+        resized = " = ".join([*(f"learn.dls.{name}.bs" for name in larger), str(half)])
     if not learn.training:
         return resized
     accumulation = first(cb for cb in learn.cbs if isinstance(cb, GradientAccumulation))
@@ -77,7 +75,7 @@ def _what_and_fix(at: Crash, bs: int | None) -> tuple[str, str]:
         return what, "Put fewer rows into each batch."
     if bs <= fewest:
         return what, "The batch cannot be smaller: use smaller inputs or a smaller model."
-    return what, _smaller_batches(learn, bs, math.ceil(bs / 2))
+    return what, _smaller_batches(learn, bs)
 
 # %% ../../../../nbs/core/checks/crashes/out_of_memory.ipynb #ff014f9c
 @check("out-of-memory")

@@ -23,7 +23,7 @@ from ...base.findings import Finding, fatal
 from ...base.upstream import hook_tables
 from ..moments import Moment
 from ..registry import check
-from ...state.objects import ObjectKind, fields, kind_of
+from ...state.objects import ObjectKind, kind_of, pickled_fields
 
 # %% ../../../../nbs/core/checks/files/pickling.ipynb #2fa290a1
 def _error_from(part: object, owners: Sequence[object], at: "ExportFailed") -> Exception | None:
@@ -50,13 +50,7 @@ def _parts(thing: Any) -> dict[str, Any]:
         return {f"[{key!r}]": value for key, value in thing.items()}
     if isinstance(thing, list | tuple | L):
         return {f"[{n}]": item for n, item in enumerate(thing)}
-    state = (
-        thing.__getstate__()
-        if hasattr(type(thing), "__getstate__") and kind_of(type(thing)) is ObjectKind.OBJECT
-        else None
-    )
-    if not isinstance(state, dict):
-        state = fields(thing) if isinstance(thing, Learner) or kind_of(type(thing)) is ObjectKind.OBJECT else {}
+    state = pickled_fields(thing) if isinstance(thing, Learner) or kind_of(type(thing)) is ObjectKind.OBJECT else {}
     layers = {_layer(name): m for name, m in thing.named_children()} if isinstance(thing, nn.Module) else {}
     return layers | {
         f".{name}": state[name] for name in sorted(state, key=lambda name: (name != "model", name == "cbs"))

@@ -6,14 +6,16 @@
 __all__ = ['model_parts', 'optimizer_device', 'state_left_on_host', 'no_float64', 'pulled_to_cpu']
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #3c088612
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import setitem
 
 import torch
 from fastai.learner import Learner
 from torch import nn
 
 from ...base.errors import error_text, failed_callback
-from ...base.findings import Fault, Finding, Repair, counted, fatal, listed
+from ...base.findings import Fault, Finding, Repair, counted, fatal, listed, warning
 from ...base.tensors import has_values
 from ...base.upstream import buffer_table
 from ...base.wording import Wording, says
@@ -23,9 +25,14 @@ from ..registry import check
 from ...state import network
 from ...state.optimizers import Move, held, misplaced_state
 
-# %% ../../../../nbs/core/checks/setup/devices.ipynb #4204954c
-def _route(sources: list[torch.device], targets: list[torch.device]) -> tuple[str, str]:
-    return listed(sorted(set(map(str, sources)))), listed(sorted(set(map(str, targets))))
+# %% ../../../../nbs/core/checks/setup/devices.ipynb #8cf87843
+def _route(moves: list[Move]) -> dict[str, str]:
+    sources, targets = {str(move.tensor.device) for move in moves}, {str(move.device) for move in moves}
+    return {"from": listed(sorted(sources)), "to": listed(sorted(targets))}
+
+
+def _making(moves: list[Move]) -> Callable[[], object]:
+    return lambda: [move.apply() for move in moves]
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #b1816fa7
 def _is_too_soon(at: Moment) -> bool:
@@ -43,7 +50,7 @@ def _stray_buffers(learn: Learner, home: torch.device | None) -> Iterator[Move]:
         target = home or (_only_device(module, recurse=False) if any(t is not None for t in table.values()) else None)
         for name, buffer in table.items():
             if target and buffer is not None and has_values(buffer) and buffer.device != target:
-                yield Move(f"{prefix}.{name}".lstrip("."), table, name, target)
+                yield Move(f"{prefix}.{name}".lstrip("."), buffer, target, partial(setitem, table, name))
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #7c0dc730
 @check("device-mismatch")
@@ -54,28 +61,20 @@ def model_parts(at: FitStart | Loaded) -> Iterator[Fault]:
     learn = at.learn
     home, loss = _only_device(learn.model, recurse=True), network.roots(learn).get("loss_func", nn.Module())
     moves = list(_stray_buffers(learn, home))
-    loss_params = {name: p for name, p in loss.named_parameters("loss_func") if home and p.device != home}
-    if not moves and not loss_params:
-        return
-    names = [move.name for move in moves] + list(loss_params)
-    sources = [move.table[move.key].device for move in moves] + [p.device for p in loss_params.values()]
-    source, target = _route(sources, [home] if home else [move.device for move in moves])
-
-    def apply() -> None:
-        for move in moves:
-            move.apply()
-        if loss_params:
-            loss.to(home)
-
-    owners = dict.fromkeys("learn.loss_func" if name.startswith("loss_func.") else "learn.model" for name in names)
-    fix = (
-        "; ".join(f"{owner}.to({target!r})" for owner in owners)
-        if home
-        else "Move each buffer to its own module's device."
-    )
-    message = f"The model's parameters are on {target}, but these are on {source}: {listed(names)}."
-    evidence = {"tensors": names, "from": source, "to": target}
-    yield Repair(Finding("device-mismatch", "warning", message, evidence, fix), apply, f"moved them to {target}")
+    for name, p in loss.named_parameters("loss_func"):
+        if home and p.device != home:
+            moves.append(Move(name, p, home, lambda _: loss.to(home)))  # the optimizer needs the same parameter
+    if moves:
+        names, route = [move.name for move in moves], _route(moves)
+        owners = dict.fromkeys("learn.loss_func" if name.startswith("loss_func.") else "learn.model" for name in names)
+        fix = (
+            "; ".join(f"{owner}.to('{home}')" for owner in owners)
+            if home
+            else "Move each buffer to its own module's device."
+        )
+        fact = f"The model's parameters are on {route['to']}, but these are on {route['from']}: {listed(names)}."
+        finding = warning("device-mismatch", fact, fix=fix, tensors=names, **route)
+        yield Repair(finding, _making(moves), f"moved them to {route['to']}")
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #9b83b1d3
 @check("optimizer-state-device", after=model_parts)
@@ -84,25 +83,18 @@ def optimizer_device(at: FitStart | Loaded | Inspection) -> Iterator[Fault]:
     if _is_too_soon(at):
         return
     moves = misplaced_state(at.learn.opt)
-    strays = [(p, p.grad) for p in held(at.learn.opt) if p.is_leaf and p.grad is not None and p.grad.device != p.device]
-    if not moves and not strays:
-        return
-    keys = list(dict.fromkeys([*(move.name for move in moves), *("grad" for _ in strays)]))
-    sources = [move.table[move.key].device for move in moves] + [grad.device for _, grad in strays]
-    source, target = _route(sources, [move.device for move in moves] + [p.device for p, _ in strays])
-
-    def apply() -> None:
-        for move in moves:
-            move.apply()
-        for p, grad in strays:
-            p.grad = grad.to(p.device)
-
-    message = (
-        f"The optimizer has {counted(len(sources), 'tensor')} on {source} that it needs on {target}: {listed(keys)}."
-    )
-    evidence = {"keys": keys, "from": source, "to": target}
-    fix = "learn.zero_grad(); learn.create_opt()  # starts a fresh optimizer; GuardCB(repair=True) keeps its state"
-    yield Repair(Finding("optimizer-state-device", "warning", message, evidence, fix), apply, "moved them")
+    for p in held(at.learn.opt):
+        if p.is_leaf and p.grad is not None and p.grad.device != p.device:
+            moves.append(Move("grad", p.grad, p.device, partial(setattr, p, "grad")))
+    if moves:
+        keys, route, count = (
+            list(dict.fromkeys(move.name for move in moves)),
+            _route(moves),
+            counted(len(moves), "tensor"),
+        )
+        fact = f"The optimizer has {count} on {route['from']} that it needs on {route['to']}: {listed(keys)}."
+        fix = "learn.zero_grad(); learn.create_opt()  # starts a fresh optimizer; GuardCB(repair=True) keeps its state"
+        yield Repair(warning("optimizer-state-device", fact, fix=fix, keys=keys, **route), _making(moves), "moved them")
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #4d2caa79
 @check("optimizer-state-device")

@@ -24,14 +24,6 @@ from ..divergence.stopping import DivergenceWatcher, is_in_rows
 MANY_SKIPPED = 0.1  # of an epoch's batches
 _LIST_THEM_ALL = "print(learn.check_data())  # lists every bad item, with a line that drops them all"
 
-
-def _many_skipped(skipped: int, batches: int, example: Finding) -> Finding:
-    message = f"{skipped} of this epoch's {batches} batches were skipped, so the model saw none of the rows in them."
-    fix = _LIST_THEM_ALL if example.code == "nonfinite-input" else example.fix  # its own fix is for one batch
-    return warning(
-        "many-skipped", message, f"the last one: {fact_of(example)}", fix=fix, skipped=skipped, batches=batches
-    )
-
 # %% ../../../../nbs/core/guard/batches/bad_batches.ipynb #50447c92
 class BadBatchWatcher(Watcher):
     "Applies the guard's options to bad batches, and counts them."
@@ -83,9 +75,16 @@ class BadBatchWatcher(Watcher):
 
     @before_callbacks("after_epoch")
     def count_epoch(self) -> None:
-        skipped, self.in_epoch = self.in_epoch, []
-        if len(skipped) > max(MANY_SKIPPED * self.fit.step.batches, 1):  # one batch is never many
-            self.report(_many_skipped(len(skipped), self.fit.step.batches, skipped[-1]))
+        culprits, self.in_epoch = self.in_epoch, []
+        skipped, batches = len(culprits), self.fit.step.batches
+        if skipped > max(MANY_SKIPPED * batches, 1):  # one batch is never many
+            fact = (
+                f"{skipped} of this epoch's {batches} batches were skipped, so the model saw none of the rows in them."
+            )
+            last = culprits[-1]
+            fix = _LIST_THEM_ALL if last.code == "nonfinite-input" else last.fix  # its own fix is for one batch
+            note = f"the last one: {fact_of(last)}"
+            self.report(warning("many-skipped", fact, note, fix=fix, skipped=skipped, batches=batches))
 
 # %% ../../../../nbs/core/guard/batches/bad_batches.ipynb #62252c98
 class ValidationWatcher(Watcher):

@@ -106,7 +106,7 @@ def _check_loaded(learn: Learner) -> None:
     if not reporter.repair:  # the weights always load: the next fit raises
         return
     for move in misplaced_state(learn.opt):
-        if move.device.type == "cpu" and not move.table[move.key].ndim and reporter.wants("optimizer-state-device"):
+        if move.device.type == "cpu" and not move.tensor.ndim and reporter.wants("optimizer-state-device"):
             move.apply()  # PyTorch's own load leaves counters wherever the file was mapped to, which is no fault
     reporter.report(faults(Loaded(learn), reporter))
 
