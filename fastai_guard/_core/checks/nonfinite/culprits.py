@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...base.findings import Finding, counted, listed, noted, warning
 from ...base.origins import is_users
-from ...base.tensors import can_overflow, is_finite, map_tensors, stored, tensors_in
+from ...base.tensors import can_overflow, is_finite, map_tensors, plain, stored, tensors_in
 from ...base.upstream import NormLayer
 from ..loss.kinds import is_users_loss
 from ..loss.labels import ignore_index
@@ -30,6 +30,7 @@ from fastai_guard._core.checks.nonfinite.overflow import (
 )
 from ..registry import check
 from ...fit.replay import ModuleCall, innermost, trace
+from ...items.content import rows_of
 from ...items.positions import locate
 from ...state import network
 
@@ -52,14 +53,14 @@ def _origin(calls: list[ModuleCall]) -> ModuleCall:
     return origins[-1] if origins else next(call for call in calls if call.after and not call.before)
 
 
-def _bad_module(learn: Learner, call: ModuleCall, xb: Sequence[Any]) -> Finding:
+def _bad_module(learn: Learner, call: ModuleCall, xb: Sequence[Any], raw: Batch) -> Finding:
     name, module = call.name, call.module
     own = [*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False)]
     if damaged := [key for key, t in own if badness(t) == 2 or (isinstance(module, NormLayer) and badness(t))]:
         return bad_weights(damaged, name)
     fact = f"{network.label(name, module, True)} turned finite values into {'NaN' if call.after == 2 else 'inf'}."
     finding = warning("nonfinite-activation", fact, module=name)
-    return float16_overflow(learn, finding, xb) or with_range_fix(learn, finding, xb, is_users(module))
+    return float16_overflow(learn, finding, xb, raw) or with_range_fix(learn, finding, raw, is_users(module))
 
 # %% ../../../../nbs/core/checks/nonfinite/culprits.ipynb #f10fd227
 def _bad_forward(learn: Learner, raw: Batch, last_good: Batch | None) -> Finding | None:
@@ -71,7 +72,7 @@ def _bad_forward(learn: Learner, raw: Batch, last_good: Batch | None) -> Finding
     with torch.no_grad():
         run = trace(learn, xb, badness)
     if run.calls and run.calls[-1].after:
-        return _bad_module(learn, _origin(run.calls), xb)
+        return _bad_module(learn, _origin(run.calls), xb, raw)
     message = f"The model's output is not finite.\n{run.failure or 'it was finite when the batch was run again'}"
     return from_input or warning("nonfinite-activation", message, module="")
 
@@ -80,14 +81,14 @@ def with_rows(learn: Learner, finding: Finding) -> Finding:
     "`finding`, with the rows of the output that are not finite, if those are the few."
     if "rows" in finding.evidence or not isinstance(learn.pred, Tensor) or not learn.pred.ndim:
         return finding
-    bad = ~learn.pred.as_subclass(Tensor).isfinite().reshape(len(learn.pred), -1).all(1)
-    if not 0 < 2 * bad.sum() < len(bad):
+    bad = ~plain(learn.pred).isfinite()
+    if not 0 < 2 * len(rows_of(bad)) < len(bad):
         return finding
     where, evidence = locate(learn, bad)
     return noted(finding, f"in {where}", evidence=finding.evidence | evidence)
 
 
-def _bad_loss(learn: Learner) -> Finding:
+def _bad_loss(learn: Learner, raw: Batch) -> Finding:
     loss = "NaN" if stored(learn.loss).isnan().any() or is_finite(learn.loss) else "infinite"
     if is_unlabelled(learn):
         where, evidence = locate(learn, torch.ones_like(next(tensors_in(learn.yb)), dtype=torch.bool))
@@ -95,16 +96,16 @@ def _bad_loss(learn: Learner) -> Finding:
         return warning("nonfinite-loss", message, fix="Drop the items that have no label.", **evidence)
     message = f"The loss is {loss}, though the model's output and the targets are finite."
     finding = warning("nonfinite-loss", message, module="loss_func")
-    return with_range_fix(learn, finding, [learn.xb, learn.yb], is_users_loss(learn))
+    return with_range_fix(learn, finding, raw, is_users_loss(learn))
 
 # %% ../../../../nbs/core/checks/nonfinite/culprits.ipynb #391bee28
-def _bad_buffers(learn: Learner, names: Sequence[str], xb: Sequence[Any]) -> Finding:
+def _bad_buffers(learn: Learner, names: Sequence[str], raw: Batch) -> Finding:
     message = f"The loss is finite, but the batch overflowed {listed(names, 3)}."
     finding = warning("nonfinite-state", message, tensors=list(names), module=names[0].rpartition(".")[0])
-    return with_range_fix(learn, finding, xb, is_users_code=False)
+    return with_range_fix(learn, finding, raw, is_users_code=False)
 
 
-def _bad_gradients(learn: Learner, names: Sequence[str], xb: Sequence[Any]) -> Finding:
+def _bad_gradients(learn: Learner, names: Sequence[str], raw: Batch) -> Finding:
     message = f"The loss is finite, but the gradient of {names[-1]} is not."
     if len(names) > 1:
         message += f"\nit has spread back to {counted(len(names) - 1, 'more parameter')}"
@@ -116,7 +117,7 @@ def _bad_gradients(learn: Learner, names: Sequence[str], xb: Sequence[Any]) -> F
         parameters=list(names),
         module=names[-1].rpartition(".")[0],
     )
-    return with_huge_input(learn, finding, xb) or finding
+    return with_huge_input(learn, finding, raw) or finding
 
 # %% ../../../../nbs/core/checks/nonfinite/culprits.ipynb #98e58807
 def _first_culprit(at: BadBatch) -> Finding | None:
@@ -129,8 +130,8 @@ def _first_culprit(at: BadBatch) -> Finding | None:
     if (bad_loss or gradients) and (found := _bad_values(learn, raw, "target")):
         return found
     if bad_loss:
-        return _bad_loss(learn)
-    return _bad_buffers(learn, buffers, raw.xb) if buffers else _bad_gradients(learn, gradients, raw.xb)
+        return _bad_loss(learn, raw)
+    return _bad_buffers(learn, buffers, raw) if buffers else _bad_gradients(learn, gradients, raw)
 
 
 @check("nonfinite-input", "nonfinite-activation", "nonfinite-loss", "nonfinite-gradient", "nonfinite-state")

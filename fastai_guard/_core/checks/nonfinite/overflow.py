@@ -6,7 +6,7 @@
 __all__ = ['LARGE_INPUT', 'with_huge_input', 'with_range_fix', 'float16_overflow', 'steep_step_fix']
 
 # %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #349471a2
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,45 +17,46 @@ from torch import Tensor
 
 from ...base.errors import error_text
 from ...base.findings import Finding, noted
-from ...base.tensors import can_overflow, is_finite, map_tensors, tensors_in
+from ...base.tensors import can_overflow, is_finite, map_tensors, plain, tensors_in
 from ...base.upstream import unwrap
 from ..loss.last_step import graph_of, step_name
 from ...fit.context import running
 from ...fit.replay import Batch, Replay, harmless, replay
-from ...items.content import rows_of
 from ...items.positions import locate
 from ...state import network
 
-# %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #14135da0
-_CORRECT = "Correct those values, or scale the {}s."
+# %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #1b13efba
+def _square_overflows(size: Tensor) -> float:
+    return max(torch.finfo(size.dtype).max ** 0.5 / 100, 1e4)
 
 
-def _largest(t: Tensor) -> Tensor:
-    return t.as_subclass(Tensor).detach().to_dense().cpu().abs().double().nan_to_num(0, 0, 0)
-
-
-def with_huge_input(learn: Learner, finding: Finding, values: Any) -> Finding | None:
-    "`finding`, with the rows of `values` that are finite but would overflow if they were squared."
-    for t in filter(can_overflow, tensors_in(values)):
-        size = _largest(t)
-        if (huge := size > torch.finfo(t.dtype).max ** 0.5 / 100).any() and size.max() > 1e4:
-            where, evidence = locate(learn, huge)
-            role = "target" if any(t is y for y in tensors_in(learn.yb)) else "input"
-            note = f"the {role} is as large as {size.max():.3g} in {where}"
-            return noted(finding, note, evidence=evidence | finding.evidence, fix=_CORRECT.format(role))
+def with_huge_input(
+    learn: Learner,
+    finding: Finding,
+    raw: Batch,
+    limit: Callable[[Tensor], Any] = _square_overflows,  # Gets the largest finite size in each row of a tensor
+) -> Finding | None:
+    "`finding`, with the rows of `raw` that have a value beyond `limit`, if there are any."
+    for role, values in zip(("input", "target"), raw, strict=True):
+        for t in (t for t in tensors_in(values) if can_overflow(t) and t.ndim and t.numel()):
+            size = plain(t).to_dense().cpu().abs().nan_to_num(0, 0, 0).reshape(len(t), -1).amax(1)
+            if (huge := size > limit(size)).any():
+                note = f"the {role} is as large as {size.max():.3g}"
+                if 2 * huge.sum() >= len(huge) > 2:
+                    return noted(finding, note, fix=f"Scale the {role}s to about 1, with Normalize for example.")
+                where, evidence = locate(learn, huge, raw)
+                fix = f"Correct those values, drop the rows that have them, or scale the {role}s."
+                return noted(finding, f"{note} in {where}", evidence=evidence | finding.evidence, fix=fix)
     return None
 
 # %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #c1754fd5
-def _has_stepped(learn: Learner) -> bool:
-    return id(learn) in running and running[id(learn)].step.taken > 0
-
-
-def with_range_fix(learn: Learner, finding: Finding, values: Any, is_users_code: bool) -> Finding:
-    "`finding`, with the fix for what has computed a NaN or an inf from finite `values`."
-    fix = "If it happens on most batches from here on, lower the learning rate." if _has_stepped(learn) else ""
+def with_range_fix(learn: Learner, finding: Finding, raw: Batch, is_users_code: bool) -> Finding:
+    "`finding`, with the fix for what has computed a NaN or an inf from the finite values of `raw`."
+    has_stepped = id(learn) in running and running[id(learn)].step.taken
+    fix = "If it happens on most batches from here on, lower the learning rate." if has_stepped else ""
     if is_users_code:
         fix = f"Keep log, sqrt, exp and division in range there, as in x.clamp(min=1e-6). {fix}".strip()
-    return with_huge_input(learn, finding, values) or replace(finding, fix=fix)
+    return with_huge_input(learn, finding, raw) or replace(finding, fix=fix)
 
 # %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #707feb89
 LARGE_INPUT = 1000  # scaled inputs are around 1, and raw pixels reach 255
@@ -75,17 +76,7 @@ def _run_in_float32(learn: Learner, xb: Sequence[Any]) -> Replay | None:
     return replay(learn, Batch(map_tensors(_in_float32, xb)), "pred", halves, autocast=False)
 
 # %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #c37ff9d3
-def _with_large_input(learn: Learner, finding: Finding, xb: Sequence[Any]) -> Finding:
-    sizes = (_largest(t) for t in tensors_in(xb) if can_overflow(t) and t.ndim and t.numel())
-    if (size := next((size for size in sizes if size.max() > LARGE_INPUT), None)) is None:
-        return finding
-    note, (where, evidence) = f"the input is as large as {size.max():.3g}", locate(learn, size > LARGE_INPUT)
-    if 2 * len(rows_of(size > LARGE_INPUT)) < len(size):
-        return noted(finding, f"{note} in {where}", evidence=finding.evidence | evidence, fix=_CORRECT.format("input"))
-    return noted(finding, note, fix="Scale the inputs to about 1, with Normalize for example.")
-
-# %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #3836d2f6
-def float16_overflow(learn: Learner, finding: Finding, xb: Sequence[Any]) -> Finding | None:
+def float16_overflow(learn: Learner, finding: Finding, xb: Sequence[Any], raw: Batch) -> Finding | None:
     "`finding`, with the cause and the fix, if the model's output for `xb` is finite in float32."
     if (run := _run_in_float32(learn, xb)) is None or not is_finite(run.pred):
         return None
@@ -95,7 +86,8 @@ def float16_overflow(learn: Learner, finding: Finding, xb: Sequence[Any]) -> Fin
     fix = "learn.to_fp32()  # or learn.to_fp32().to_bf16(), which has float32's range, if the GPU supports it"
     if not any(isinstance(cb, MixedPrecision) for cb in learn.cbs):
         fix = "Train in float32: call learn.model.float(), and give it float32 inputs."
-    return _with_large_input(learn, noted(finding, note, evidence=finding.evidence | {"dtype": "float16"}, fix=fix), xb)
+    finding = noted(finding, note, evidence=finding.evidence | {"dtype": "float16"}, fix=fix)
+    return with_huge_input(learn, finding, Batch(raw.xb), lambda _: LARGE_INPUT) or finding
 
 # %% ../../../../nbs/core/checks/nonfinite/overflow.ipynb #ec88b672
 _STEEP = {

@@ -50,7 +50,9 @@ def loss_limit(losses: list[float]) -> float:
 def _weight_size(params: Iterable[Tensor]) -> float:
     "The largest norm of a weight that trains."
     tensors = [stored(p) for p in params if p.is_leaf and may_train(p) and can_overflow(p) and not p.is_sparse]
-    sizes = torch.stack([size.float().to(tensors[0].device) for size in norms(tensors)]) if tensors else torch.zeros(1)
+    if not tensors:
+        return 0.0
+    sizes = torch.stack([size.float().to(tensors[0].device) for size in norms(tensors)])
     return sizes.nan_to_num(0.0, math.inf).max().item()
 
 # %% ../../../../nbs/core/guard/divergence/trend.ipynb #ac357f3e

@@ -7,6 +7,7 @@ __all__ = ['LOOK_EVERY', 'MOST_RETURNS', 'KEPT_LOSSES', 'LOWER_BY', 'LOWER_AGAIN
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #ce94b2c1
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -24,7 +25,6 @@ from ...base.upstream import run_epochs, unwrap
 from ...base.wording import is_numerical
 from ...checks.learning.outcome import MOSTLY_DEAD
 from ...checks.learning.progress import FIRST_BATCHES, STAYED_UP, LossLog, first_level, has_blown_up
-from ...fit.context import Fit
 from ...fit.events import Phase, before_callbacks
 from ...fit.replay import replay
 from ...fit.watcher import Watcher
@@ -132,13 +132,6 @@ class RuinWatcher(Watcher):
 LOWER_BY, LOWER_AGAIN_BY = 10, 3
 
 
-def _rate_lowered(fit: Fit, why: GoBack, point: str, scale: float) -> Finding:
-    name, rate = next_time(fit.learn, fit.call, scale)
-    note = f"went back to {point}, and went on at {scale:.2g} times the learning rate"
-    fix = f"Next time, call learn.{fit.call.method} with {name}={rate}"
-    return Finding(why.code, "repaired", f"{why.fact}\n{note}", {"restored": point, "scale": scale, "lr": rate}, fix)
-
-
 def _batch_passed_over(learn: Learner, why: GoBack, point: str, times: float) -> Finding:
     cause = f"one batch set this off: its gradient was {times:.2g} times the usual size"
     note = f"went back to {point}, kept the learning rate, and passed over each batch as wild as that"
@@ -155,6 +148,7 @@ class GoBackWatcher(DivergenceWatcher):
     key = "GoBackWatcher"
     rollback: ReturnPointWatcher
     ruin: RuinWatcher
+    rate: RateWatcher
     latest: Finding | None = None  # of its actions
     rate_changes: Sequence[Finding] = ()  # those of them that lowered the rate
 
@@ -164,7 +158,25 @@ class GoBackWatcher(DivergenceWatcher):
     def take_actions(self, actions: dict[str, Any]) -> None:
         if not self.latest:
             self.latest = Finding(severity="repaired", evidence={}, **actions)
-            self.report(noted(self.latest, "that was before the checkpoint, and it still holds"))
+            self.report(self.with_rate(noted(self.latest, "that was before the checkpoint, and it still holds")))
+
+    def with_rate(self, finding: Finding) -> Finding:
+        "`finding`, with the rate to use next time if that was lowered. `fine_tune` gives it in its second fit."
+        call, scale = self.fit.call, self.rate.scale
+        if scale < 1:
+            if call.method != "fine_tune" or call.finished:
+                name, rate = next_time(self.learn, call, scale)
+                fix = f"Next time, call learn.{call.method} with {name}={rate}"
+                finding = replace(finding, evidence=finding.evidence | {"lr": rate}, fix=fix)
+            self.rate_changes = [*self.rate_changes, finding]
+        return finding
+
+    def finish(self) -> None:
+        call = self.fit.call
+        if RateWatcher.key in call.actions and not self.rate_changes:
+            message = "The learning rate was lowered in the frozen epochs, and stayed lowered for the rest."
+            self.report(self.with_rate(Finding(call.actions[self.key]["code"], "repaired", message)))
+        call.actions = {watcher.key: taken for watcher in (self, self.rate) if (taken := watcher.actions())}
 
     def can_return(self) -> bool:
         return self.ruin.returns < MOST_RETURNS and self.rollback.exists()
@@ -209,7 +221,7 @@ class GoBackWatcher(DivergenceWatcher):
 
     def go_back(self, why: GoBack) -> Finding | None:
         "Return to the good point and remove the cause. The finding says what was changed, if anything was."
-        point, wild, rate = self.rollback, self.rollback.wild, self.rollback.rate
+        point, wild, rate = self.rollback, self.rollback.wild, self.rate
         has_jumped, onset = wild.jump_at is not None, ifnone(wild.jump_at, self.learn.pct_train)
         point.begin_return()
         if why.code == "not-learning" and dead_share(self.fit, self.trend.screen.last_good) >= DYING:
@@ -218,6 +230,7 @@ class GoBackWatcher(DivergenceWatcher):
         if times := wild.blame(why.code):
             return _batch_passed_over(self.learn, why, point.point, times)
         factor = LOWER_AGAIN_BY if rate.scale < 1 else LOWER_BY if has_jumped else LOWER_BY * LOWER_AGAIN_BY
-        rate.lower_by(factor * still_to_rise(self.learn, onset))
-        self.rate_changes = [*self.rate_changes, _rate_lowered(self.fit, why, point.point, rate.scale)]
-        return self.rate_changes[-1]
+        rate.scale /= factor * still_to_rise(self.learn, onset)
+        note = f"went back to {point.point}, and went on at {rate.scale:.2g} times the learning rate"
+        evidence = {"restored": point.point, "scale": rate.scale}
+        return self.with_rate(Finding(why.code, "repaired", f"{why.fact}\n{note}", evidence))

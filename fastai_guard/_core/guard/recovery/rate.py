@@ -7,57 +7,62 @@ __all__ = ['RateWatcher', 'still_to_rise', 'next_time']
 
 # %% ../../../../nbs/core/guard/recovery/rate.ipynb #78d48b31
 from collections.abc import Sequence
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from fastai.callback.schedule import ParamScheduler
 from fastai.learner import Learner
 
 from ...fit.call import Call
-from ...fit.events import Phase, after_callbacks
+from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.watcher import Watcher
 from ...state.generators import no_draws
 from ...state.optimizers import hyper_tables
 
-# %% ../../../../nbs/core/guard/recovery/rate.ipynb #f4df128e
-class _Rate(NamedTuple):
-    unscaled: float
-    used: float
-
-
-def _unscaled(rate: float, last: _Rate | None, scale: float) -> float:
-    "What `rate` stands for. A scheduler sets it afresh, but `ReduceLROnPlateau` divides the one that was used."
-    if last is None:
-        return rate
-    return last.unscaled if rate == last.used else min(rate, rate / scale, key=lambda r: abs(r - last.unscaled))
-
-# %% ../../../../nbs/core/guard/recovery/rate.ipynb #775c29ad
+# %% ../../../../nbs/core/guard/recovery/rate.ipynb #85461dd0
 class RateWatcher(Watcher):
     "Owns the factor by which the learning rate has been lowered."
 
-    order, key = Phase.RECOVER, "RateWatcher"
+    order, key = Phase.RESUME, "RateWatcher"  # so that a checkpoint holds the user's own rates
     scale = 1.0
-    rates: Sequence[_Rate] = ()  # of each group, in the latest batch
+    rates: Sequence[tuple[Any, Any]] = ()  # of each group, while they are lowered: the user's, and that in use
+    is_set_afresh = False  # whether a rate that changes during a batch owes nothing to the lowered one
+
+    def start(self) -> None:
+        self.take_actions(self.fit.call.actions.get(self.key, {}))  # the two fits of `fine_tune` are one schedule
 
     def actions(self) -> dict[str, Any]:
-        return {"scale": self.scale, "rates": [list(rate) for rate in self.rates]} if self.scale < 1 else {}
+        return {"scale": self.scale, "is_set_afresh": self.is_set_afresh} if self.scale < 1 else {}
 
     def take_actions(self, actions: dict[str, Any]) -> None:
-        self.scale, self.rates = actions["scale"], [_Rate(*rate) for rate in actions["rates"]]
+        vars(self).update(actions)
+        self.put_back()
 
-    def lower_by(self, factor: float) -> None:
-        self.scale /= factor
+    @after_callbacks("before_batch", "before_step")
+    def lower(self) -> None:
+        if self.scale < 1:
+            self.put_back()
+            tables = hyper_tables(self.learn.opt)
+            self.rates = [(table["lr"], table["lr"] * self.scale) for table in tables]
+            for table, (_, used) in zip(tables, self.rates, strict=True):
+                table["lr"] = used
 
-    @after_callbacks("before_batch")
-    def apply(self) -> None:
-        if self.scale < 1 and self.learn.training:
-            tables, rates = hyper_tables(self.learn.opt), []
-            for table, last in zip_longest(tables, self.rates[: len(tables)]):
-                unscaled = _unscaled(float(table["lr"]), last, self.scale)
-                table["lr"] = unscaled * self.scale
-                rates.append(_Rate(unscaled, table["lr"]))
-            self.rates = rates
+    finish = lower  # the optimizer is left with the rate that it last used
+
+    @after_callbacks("after_batch")
+    @before_callbacks("after_train", "after_validate", "after_epoch")  # for a callback that cancels the rest
+    def put_back(self) -> None:
+        if self.rates:
+            for table, (own, used) in zip(hyper_tables(self.learn.opt), self.rates, strict=False):
+                table["lr"] = self.users_rate(table["lr"], own, used)
+            self.rates = ()
+
+    def users_rate(self, now: Any, own: Any, used: Any) -> Any:
+        "What the rate `now` stands for, in a group whose `own` rate was lowered to `used`."
+        if now is used or (now == used and not self.is_set_afresh):
+            return own
+        self.is_set_afresh |= bool(now == own)
+        return now if self.is_set_afresh else min(now, now / self.scale, key=lambda rate: abs(rate - own))
 
 # %% ../../../../nbs/core/guard/recovery/rate.ipynb #3b24180b
 def still_to_rise(learn: Learner, position: float) -> float:

@@ -7,8 +7,7 @@ __all__ = ['MOST_GIVEN_BACK', 'DYING', 'dead_share', 'is_stalled', 'ReturnPointW
 
 # %% ../../../../nbs/core/guard/recovery/return_point.ipynb #6b5c4fd9
 import math
-from collections.abc import Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO
 
 from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
@@ -32,14 +31,6 @@ from .wild_batches import WildBatchWatcher
 # %% ../../../../nbs/core/guard/recovery/return_point.ipynb #036977f3
 def _csv_files(learn: Learner) -> list[IO[str]]:
     return [cb.file for cb in learn.cbs if isinstance(cb, CSVLogger) and "file" in vars(cb) and not cb.file.closed]
-
-
-class _Position(NamedTuple):
-    epoch: int
-    learner: dict[str, Any]  # Attributes that the loop changes
-    n_losses: int
-    rates: Sequence[Any]
-    logs: list[tuple[IO[str], int]]
 
 # %% ../../../../nbs/core/guard/recovery/return_point.ipynb #9c30bc10
 MOST_GIVEN_BACK = 0.25  # of the fall from the first loss to the best
@@ -69,7 +60,7 @@ class ReturnPointWatcher(RollbackWatcher):
     rate: RateWatcher
     wild: WildBatchWatcher
     keeps_history = True
-    position: _Position | None = None
+    n_losses = 0  # in the log, at the point
     is_returning = False
     best = math.inf  # of the mean of the last losses of an epoch
 
@@ -78,11 +69,11 @@ class ReturnPointWatcher(RollbackWatcher):
 
     def exists(self) -> bool:
         "Whether every rank has a point to return to."
-        return all(self.ranks.gather(self.position is not None))
+        return all(self.ranks.gather(self.copy is not None))
 
     def is_good(self) -> bool:
         "Whether the epoch that has just ended is worth returning to."
-        log, earlier = self.trend.log, self.position.n_losses if self.position else 0
+        log = self.trend.log
         if not (self.trend.was_steady and self.trend.has_one_loss) or len(log.losses) < FIRST_BATCHES + STAYED_UP:
             return False
         level, start = log.latest_level(), first_level(log)
@@ -91,7 +82,7 @@ class ReturnPointWatcher(RollbackWatcher):
             return False
         if level < start - abs(start) / 2:
             return True
-        if len(log.losses) < 2 * earlier or any(self.ranks.gather(is_stalled(log))):
+        if len(log.losses) < 2 * self.n_losses or any(self.ranks.gather(is_stalled(log))):
             return False
         return dead_share(self.fit, self.trend.screen.last_good) < DYING
 
@@ -107,26 +98,26 @@ class ReturnPointWatcher(RollbackWatcher):
         elif self.is_wanted and (not self.copy or self.is_good()):
             self.take(f"the start of epoch {learn.epoch}")
             if self.is_wanted:
-                own = {name: vars(learn)[name] for name in ("train_iter", "pct_train", "loss_func")}
-                logs = [(file, file.tell()) for file in _csv_files(learn)]
-                self.position = _Position(learn.epoch, own, len(self.trend.log.losses), self.rate.rates, logs)
+                self.position = {name: vars(learn)[name] for name in ("epoch", "train_iter", "pct_train", "loss_func")}
+                self.logs = [(file, file.tell()) for file in _csv_files(learn)]
+                self.n_losses = len(self.trend.log.losses)
                 self.wild.forget()
 
     def begin_return(self) -> None:
         "Restore the point now, and again when its epoch's training begins."
         self.fit.step.leave_batch()
+        self.rate.put_back()
         self.restore()
         self.learn.model.train()
         self.is_returning = True
 
     def restore(self) -> None:
         "Put the learner, and all that records its history, back to the point."
-        assert self.copy and self.position
+        assert self.copy
         self.copy.restore()
         self.fit.step.drop_gradients()
-        vars(self.learn).update(self.position.learner, epoch=self.position.epoch)
-        self.trend.log.rewind(self.position.n_losses)
-        self.rate.rates = self.position.rates
-        for file, length in self.position.logs:
+        vars(self.learn).update(self.position)
+        self.trend.log.rewind(self.n_losses)
+        for file, length in self.logs:
             file.seek(length)
             file.truncate()

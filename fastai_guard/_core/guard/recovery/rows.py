@@ -6,39 +6,29 @@
 __all__ = ['Rule', 'rule_for', 'RunAgain', 'RowFilter']
 
 # %% ../../../../nbs/core/guard/recovery/rows.ipynb #b468c505
-from collections.abc import Callable
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from fastai.callback.core import CancelBatchException
 from fastcore.basics import first
-from torch import Tensor
 
 from ...base.findings import Finding, GuardError, listed, warning
-from ...base.tensors import map_tensors, tensors_in
+from ...base.tensors import map_tensors, plain, tensors_in
 from ...base.wording import is_out_of_memory
 from ...checks.moments import Batch, Crash
 from ...checks.registry import findings_at
 from ...fit.events import Phase, before_callbacks
 from ...fit.watcher import Watcher
-from ..batches.skipping import SkipWatcher
 from .cutting import can_cut, fewest_rows, n_rows
 from .left_out import LeftOutWatcher
+from .second_try import SecondTryWatcher
+from ...items.content import rows_of
 from ...items.positions import locate
 from ...items.sources import source_of
 
 # %% ../../../../nbs/core/guard/recovery/rows.ipynb #62f1ee77
-def _holds(values: Any, is_bad: Callable[[Tensor], Tensor], rows: int) -> Tensor:
-    "For each row, whether `is_bad` for any of its `values`."
-    flags = [is_bad(t.as_subclass(Tensor)).reshape(rows, -1).any(1).cpu() for t in tensors_in(values)]
-    return torch.stack(flags).any(0) if flags else torch.zeros(rows, dtype=torch.bool)
-
-
-def _is_not_finite(t: Tensor) -> Tensor:
-    return ~t.isfinite()
-
-# %% ../../../../nbs/core/guard/recovery/rows.ipynb #26d9d1fe
 class Rule(NamedTuple):
     "Which rows are bad."
 
@@ -50,10 +40,10 @@ class Rule(NamedTuple):
     def why(self) -> str:
         return f"label {listed(self.labels)} has no class" if self.labels else f"the {self.role} has NaN or inf"
 
-    def bad_rows(self, batch: Batch) -> Tensor:
-        "A flag for each row."
-        is_bad = (lambda t: torch.isin(t, t.new_tensor(self.labels))) if self.labels else _is_not_finite
-        return _holds(batch.xb if self.role == "input" else batch.yb, is_bad, n_rows(batch))
+    def bad_rows(self, batch: Batch) -> set[int]:
+        tensors = map(plain, tensors_in(batch.xb if self.role == "input" else batch.yb))
+        masks = (torch.isin(t, t.new_tensor(self.labels)) if self.labels else ~t.isfinite() for t in tensors)
+        return set().union(*map(rows_of, masks))
 
 
 def rule_for(finding: Finding) -> Rule | None:
@@ -74,24 +64,21 @@ class RowFilter(Watcher):
     "Takes the rows that break a rule out of each batch. It learns the rules from batches that fail."
 
     order, key = Phase.FILTER, "RowFilter"
-    skips: SkipWatcher
+    second_try: SecondTryWatcher
     left_out: LeftOutWatcher
-    kept: Tensor | None = None  # the rows of the present batch that are left, if any were taken out
+    kept: Sequence[int] = ()  # the rows of the present batch that are left, if any were taken out
     dropped: tuple[Finding, int, int] | None = None  # from the present batch: why, how many rows, and of how many
 
     def __post_init__(self) -> None:
         self.causes: dict[Rule, Finding] = {}
-        self.once: list[tuple[Finding, str, list[int]]] = []  # rows to take out of the present batch alone
+        self.once: list[tuple[Finding, str, set[int]]] = []  # rows to take out of the present batch alone
 
     def start(self) -> None:
         self.reporter.remedies.append(self.remedy)
 
     def actions(self) -> dict[str, Any]:
-        return (
-            {"rules": [[rule.code, rule.role, list(rule.labels), f.message, f.fix] for rule, f in self.causes.items()]}
-            if self.causes
-            else {}
-        )
+        rules = [[rule.code, rule.role, list(rule.labels), f.message, f.fix] for rule, f in self.causes.items()]
+        return {"rules": rules} if rules else {}
 
     def take_actions(self, actions: dict[str, Any]) -> None:
         for code, role, labels, message, fix in actions["rules"]:
@@ -100,24 +87,23 @@ class RowFilter(Watcher):
     @before_callbacks("before_batch")
     def filter(self) -> None:
         learn, batch = self.learn, Batch(self.learn.xb, self.learn.yb)
-        self.kept = None
+        self.kept = ()
         if not (self.causes or self.once) or not can_cut(learn):
             return
-        rows = torch.arange(n_rows(batch))
-        found = [(cause, rule.why, rule.bad_rows(batch)) for rule, cause in self.causes.items()]
-        found += [(cause, why, torch.isin(rows, torch.tensor(bad))) for cause, why, bad in self.once]
-        self.kept = rows[~torch.stack([bad for _, _, bad in found]).any(0)]
-        found = [each for each in found if each[2].any()]
-        for cause, why, bad in found:
-            self.name(cause, why, bad)
-        self.cut(len(rows), self.kept, found[0][0] if found else None)
+        rows = n_rows(batch)
+        found = [(cause, rule.why, bad) for rule, cause in self.causes.items() if (bad := rule.bad_rows(batch))]
+        self.kept = list(range(rows))
+        for cause, why, bad in (found := found + self.once):
+            self.name(cause, why, [row in bad for row in range(rows)])
+            self.kept = [row for row in self.kept if row not in bad]
+        self.cut(rows, self.kept, found[0][0] if found else None)
 
-    def name(self, cause: Finding, why: str, bad: Tensor) -> None:
+    def name(self, cause: Finding, why: str, bad: list[bool]) -> None:
         drawn = source_of(self.learn.dl).batch_positions(self.learn.iter)
-        if len(drawn) != len(bad) or not self.left_out.is_known(compress(drawn, bad.tolist())):
-            self.left_out.add(cause, why, locate(self.learn, bad)[1].get("items", ()))
+        if len(drawn) != len(bad) or not self.left_out.is_known(compress(drawn, bad)):
+            self.left_out.add(cause, why, locate(self.learn, torch.tensor(bad, device="cpu"))[1].get("items", ()))
 
-    def cut(self, rows: int, kept: Tensor, cause: Finding | None) -> None:
+    def cut(self, rows: int, kept: list[int], cause: Finding | None) -> None:
         learn = self.learn
         on_ranks = self.ranks.gather((rows - len(kept), len(kept), cause))
         if cause := first(cause for _, _, cause in on_ranks if cause):
@@ -136,7 +122,7 @@ class RowFilter(Watcher):
             self.causes[rule] = finding
             return True
         if not rule and finding.code == "target-out-of-range" and bad and can_cut(self.learn):
-            bad = bad if self.kept is None else self.kept[bad].tolist()
+            bad = {self.kept[row] if self.kept else row for row in bad}
             self.once.append((finding, "an index has no row in an embedding", bad))
             return True
         return False
@@ -155,7 +141,7 @@ class RowFilter(Watcher):
 
     def runs_again(self, error: BaseException) -> bool:
         if isinstance(error, RunAgain) or self.learns_from_crash(error):  # each turn adds a rule or takes out a row
-            self.skips.prepare_rerun()
+            self.second_try.prepare()
             return True
         self.once, self.dropped = [], None
         return False

@@ -8,53 +8,33 @@ __all__ = ['WILD', 'WildBatchWatcher']
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #4df9c93a
 import math
 from collections import deque
-from collections.abc import Iterable
 from statistics import median_low
 from typing import Any
 
+import torch
 from fastai.learner import Learner
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from ...base.errors import could_not
-from ...base.findings import Finding, noted
-from ...base.tensors import stored, tensors_in
+from ...base.findings import Finding
+from ...base.tensors import stored
+from ...checks.nonfinite.overflow import with_huge_input
 from ...fit.events import Phase, after_callbacks
 from ...fit.replay import Batch, replay
 from ...fit.watcher import Watcher
 from ..batches.screening import scale_of, scaler_of
 from ..batches.skipping import SkipWatcher
 from ..divergence.trend import TrendWatcher, loss_limit
-from .cutting import n_rows
-from ...items.positions import locate
 
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #68c21b1f
 WILD = 100  # times the gradient of an ordinary batch
 
-
-def _norm(gradients: Iterable[Tensor | None]) -> float:
-    dense = [stored(grad).to_dense() for grad in gradients if grad is not None]
-    size = math.hypot(*(float(grad.float().norm()) for grad in dense))
-    # The squares of a wild gradient can overflow float32, and MPS has no float64.
-    return size if size < math.inf else math.hypot(*(float(grad.cpu().double().norm()) for grad in dense))
-
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #7980f9ab
-def _huge_rows(batch: Batch) -> Tensor | None:
-    for tensor in tensors_in(batch):
-        if tensor.is_floating_point() and n_rows(tensor) > 2:
-            sizes = tensor.as_subclass(Tensor).abs().reshape(len(tensor), -1).amax(1)
-            if sizes.median() > 0 and (is_huge := sizes > WILD * sizes.median()).any():
-                return is_huge
-    return None
-
-
 def _passed_over(learn: Learner, code: str, batch: Batch) -> Finding:
     message = f"The batch of step {learn.train_iter} was passed over: its gradient would have wrecked the model."
     finding = Finding(code, "repaired", message, {"split": "training", "step": learn.train_iter})
-    if (rows := _huge_rows(batch)) is None:
-        return finding
-    where, evidence = locate(learn, rows, batch)
-    fix = "Correct the huge values, or drop the rows that have them."
-    return noted(finding, f"there are huge values in {where}", evidence=finding.evidence | evidence, fix=fix)
+    return with_huge_input(learn, finding, batch, lambda size: WILD * size.median() or math.inf) or finding
 
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #3493b05c
 class WildBatchWatcher(Watcher):
@@ -75,7 +55,8 @@ class WildBatchWatcher(Watcher):
         return {"limit": self.limit, "code": self.code} if self.limit < math.inf else {}
 
     def take_actions(self, actions: dict[str, Any]) -> None:
-        self.limit, self.code = actions["limit"], actions["code"]
+        self.limit, self.code, self.skips.screen.asked = actions["limit"], actions["code"], [self.gradient_size]
+        self.fit.exits.callback(self.skips.screen.asked.clear)  # the two would keep each other alive
 
     def forget(self) -> None:
         "The fit is at a good point."
@@ -87,17 +68,22 @@ class WildBatchWatcher(Watcher):
     def look(self) -> None:
         screen, losses = self.skips.screen, self.trend.log.losses
         self.latest.append(Batch(self.learn.xb, self.learn.yb))
-        if self.limit < math.inf and not screen.verdict.culprit and not screen.verdict.overflowed:
-            self.pass_over_if_wild()
+        if screen.answers and not screen.verdict.culprit and not screen.verdict.overflowed:
+            self.pass_over_if_wild(*screen.answers)
         if self.jump_at is None and losses and not screen.verdict.loss <= loss_limit(losses):
             self.jump_at, self.suspects = self.learn.pct_train, list(self.latest)
         elif len(self.suspects) < 3:  # the very first batch has nothing to jump from
             self.suspects.append(self.latest[-1])
 
-    def pass_over_if_wild(self) -> None:
-        scaler = scaler_of(self.learn)
-        size = _norm(self.skips.screen.gradients()) / (scale_of(scaler) if scaler else 1.0)
-        self.in_a_row = self.in_a_row + 1 if max(self.ranks.gather(size)) > self.limit else 0
+    def gradient_size(self) -> Tensor:
+        "That of the present batch, for the screen to read in its one sync. If it overflows, it is above any limit."
+        size = get_total_norm([stored(grad).to_dense().float() for grad in self.skips.screen.gradients()])
+        if isinstance(scaler := scaler_of(self.learn), torch.amp.GradScaler):
+            return size / scaler.scale(size.new_ones(()))  # asking for its scale would wait for the device
+        return size / scale_of(scaler) if scaler else size
+
+    def pass_over_if_wild(self, size: float) -> None:
+        self.in_a_row = self.in_a_row + 1 if size > self.limit else 0
         if 0 < self.in_a_row <= 2:  # a longer run is the weights' doing
             self.report(_passed_over(self.learn, self.code, self.skips.screen.raw))
             self.skips.undo()
@@ -105,10 +91,11 @@ class WildBatchWatcher(Watcher):
 
     def gradient_norm(self, batch: Batch) -> float | None:
         "The size of the gradient that `batch` gives now, if it can be run."
+        # The squares of a wild gradient can overflow float32, and MPS has no float64.
         if error := (run := replay(self.learn, batch, "grads")).error:
             self.report(could_not("run a batch again, to tell a wild batch from too high a rate", error))
             return None
-        return _norm(run.grads)
+        return math.hypot(*(stored(g).to_dense().cpu().double().norm() for g in run.grads if g is not None))
 
     def blame(self, code: str) -> float:
         "How many times the usual gradient the wildest suspect has, or 0 if none stands out."
@@ -118,5 +105,5 @@ class WildBatchWatcher(Watcher):
             return 0.0
         if (limit := usual * math.sqrt(min(max(on_all_ranks) / usual, WILD**2))) >= self.limit:
             return 0.0  # passing over such batches has not helped
-        self.limit, self.code = limit, code
+        self.take_actions({"limit": limit, "code": code})
         return max(on_all_ranks) / usual
