@@ -7,19 +7,13 @@ __all__ = ['LOGS', 'SamplerLog', 'has_positions', 'noting_order']
 
 # %% ../../../nbs/core/items/order.ipynb #8fb0d4b2
 import weakref
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sized
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 # %% ../../../nbs/core/items/order.ipynb #679341d2
-def _noted_in(batches: list[Sequence[Any]], batch: Sequence[Any]) -> Sequence[Any]:
-    batches.append(list(batch) if isinstance(batch, Sized) else [])  # an iterator would be used up
-    return batch
-
-
 class SamplerLog:
     "A batch sampler that remembers what `sampler` gave in the latest epoch."
 
@@ -27,15 +21,19 @@ class SamplerLog:
 
     def __init__(self, loader: DataLoader) -> None:
         self.sampler: Any = loader.batch_sampler
-        self.loader, self.batches = weakref.ref(loader), list[Sequence[Any]]()
+        self.loader, self.batches = weakref.ref(loader), list[list]()
 
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Iterator[Sequence[Any]]:
+    def __iter__(self) -> Iterator:
         self.step_aside()
         self.batches = []
-        return map(partial(_noted_in, self.batches), self.sampler)
+        return map(self.note, self.sampler)
+
+    def note(self, batch: Any) -> Any:
+        self.batches.append(list(batch) if isinstance(batch, Collection) else [])  # an iterator would be used up
+        return batch
 
     def step_aside(self) -> None:
         "Give the loader its own sampler back."

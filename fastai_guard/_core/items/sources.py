@@ -95,10 +95,8 @@ class Source:
         self.loader, self.dataset, self.table, self.split = loader, dataset_of(loader), table_of(loader), split
         self.batch_size: int | None = getattr(loader, "bs" if self.is_fastai else "batch_size", None)
         self.is_language_model = "seq_len" in fields(loader)  # its rows are slices of one long text, and not items
-        self.load: Callable[[int], Any] = partial(getitem, self.dataset)  # an item before the item transforms
-        self.read: Callable[[int], Any] = (
-            self.load
-        )  # an item that is ready to be collated, or `None` if the loader skips it
+        self.load: Callable = partial(getitem, self.dataset)  # an item before the item transforms
+        self.read: Callable = self.load  # an item that is ready to be collated, or `None` if the loader skips it
         self.siblings = loaders_of(learn) if learn else {}  # all loaders that were built from the same data
         self.n_inp = _n_inputs(learn) if learn else None
 
@@ -171,10 +169,6 @@ class Source:
             worker_init_fn=own.worker_init_fn and partial(_start_worker, own.dataset, own.worker_init_fn),
             multiprocessing_context=own.multiprocessing_context if n_workers and not self.is_fastai else None,
         )
-
-    def load_together(self, positions: Sequence[int]) -> dict[int, Any]:
-        "Those of the items at `positions` that come out well when the dataset is asked for all of them at once."
-        return {}
 
     def collate(self, items: list[Any]) -> Any:
         "The batch of `items`, before the batch transforms."
@@ -279,32 +273,30 @@ class TorchSource(Source):
     def __init__(self, loader: Any, learn: Learner | None, split: str) -> None:
         super().__init__(loader, learn, split)
         self.is_indexed, self.is_prebatched = has_positions(self.dataset), loader.batch_sampler is None
-        self.join = loader.collate_fn
-        if not self.is_prebatched and (fetch := getattr(self.dataset, "__getitems__", None)):
-            self.fetch, self.load, self.read = fetch, self.fetch_one, self.fetch_one
+        self.join, self.fetch = (
+            loader.collate_fn,
+            not self.is_prebatched and getattr(self.dataset, "__getitems__", None),
+        )
+        if self.fetch:
+            self.load = self.read = self.fetch_one
 
-    def fetch_first(self, positions: list[int]) -> Any:
-        items = self.fetch(positions)
-        return items[0] if _is_list_of(items, positions) else items
+    def fetch_items(self, positions: Sequence[int]) -> list:
+        "The items at `positions`. If the dataset has collated them, their batch is the only entry."
+        items = self.fetch(list(positions))
+        return items if isinstance(items, list) and len(items) == len(positions) else [items]
 
     def fetch_one(self, position: int) -> Any:
-        item = self.fetch_first([position])
-        return self.fetch_first([position, *self.company]) if nonfinite_name(item) and self.company else item
+        item = self.fetch_items([position])[0]
+        return self.fetch_items([position, *self.company])[0] if nonfinite_name(item) and self.company else item
 
     @cached_property
-    def company(self) -> list[int]:
+    def company(self) -> Sequence[int]:
         "The positions of a good batch, if its items are not finite when they are read alone."
-        for positions in map(list, chunks_of(self.n_items, self.batch_size or COMPANY_SIZE)[:COMPANIES_TRIED]):
+        for positions in chunks_of(self.n_items, self.batch_size or COMPANY_SIZE)[:COMPANIES_TRIED]:
             with suppress(Exception):  # the next may have no bad item
-                if not nonfinite_name(self.fetch(positions)):
-                    return positions if nonfinite_name(self.fetch(positions[:1])) else []
+                if not nonfinite_name(self.fetch_items(positions)):
+                    return positions if nonfinite_name(self.fetch_items(positions[:1])) else []
         return []
-
-    def load_together(self, positions: Sequence[int]) -> dict[int, Any]:
-        with suppress(Exception):  # reading them one by one will tell which has failed
-            if self.fetch and _is_list_of(items := self.fetch(list(positions)), positions):
-                return {n: item for n, item in zip(positions, items, strict=True) if not nonfinite_name(item)}
-        return {}
 
     def collated(self, positions: Sequence[int]) -> Any:
         return self.join(self.fetch(list(positions))) if self.fetch and positions else super().collated(positions)
@@ -319,10 +311,6 @@ class TorchSource(Source):
 
     def is_sequential(self) -> bool:
         return not self.is_indexed or isinstance(self.loader.sampler, SequentialSampler) and bool(self.batch_size)
-
-
-def _is_list_of(items: object, positions: Sized) -> bool:
-    return isinstance(items, list) and len(items) == len(positions)
 
 # %% ../../../nbs/core/items/sources.ipynb #e8c1ffd6
 def _split_of(learn: Learner, loader: object) -> str:

@@ -10,7 +10,6 @@ __all__ = ['Shapes', 'USUAL_IMAGE_SIDE', 'MOST_NOTES', 'ITEMS_FOR_COMPARISON', '
 # %% ../../../../nbs/core/checks/data/bad_items.ipynb #d691fc09
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import zip_longest
 from numbers import Number
 from typing import Any
@@ -65,25 +64,20 @@ def _size_fix(source: Source, own: tuple[int, ...], usual: tuple[int, ...], is_m
     return f"Resize each image in the dataset: torchvision.transforms.Resize({size})"
 
 # %% ../../../../nbs/core/checks/data/bad_items.ipynb #6481649d
-def _collated_with(source: Source, *positions: int) -> Any:
-    return source.collated(positions)
-
-
 def odd_sizes(source: Source, by_shapes: Mapping[Shapes, Sequence[int]]) -> Iterator[Problem]:
     "The items that cannot share a batch with the others. `by_shapes` has the positions of the items of each size."
     if len(by_shapes) < 2 or source.is_prebatched or source.is_language_model or source.batch_size == 1:
         return
     usual, fits = max(by_shapes, key=lambda shapes: len(by_shapes[shapes])), dict[int, bool]()
-    is_majority = 2 * len(by_shapes[usual]) > sum(map(len, by_shapes.values()))
+    common, is_majority = by_shapes[usual][0], 2 * len(by_shapes[usual]) > sum(map(len, by_shapes.values()))
     for shapes, positions in by_shapes.items():
         if shapes == usual:
             continue
         pairs = enumerate(zip_longest(shapes, usual))
         n, own, other = next((n, own or (), other or ()) for n, (own, other) in pairs if own != other)
         if n not in fits:
-            common, odd = by_shapes[usual][0], positions[0]
-            batches, _ = source.scan([common, odd], partial(_collated_with, source, common))
-            fits[n] = odd in batches or common not in batches
+            batches, _ = source.scan([common, positions[0]], lambda position: source.collated([common, position]))
+            fits[n] = positions[0] in batches or common not in batches
         if not fits[n]:
             text, fix = f"shape {own}, where the most common is {other}", _size_fix(source, own, other, is_majority)
             yield from (Problem(position, "size", text, fix) for position in positions)

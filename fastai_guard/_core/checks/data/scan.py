@@ -53,10 +53,18 @@ def _bad_values(source: Source, item: Any) -> BadValues | None:
             return BadValues(role, value)
     return None
 
+# %% ../../../../nbs/core/checks/data/scan.ipynb #d7fdca24
+def _load_together(source: Any, positions: range) -> dict[int, Any]:
+    try:
+        items = source.fetch_items(positions)
+        return {position: item for position, item in zip(positions, items, strict=True) if not nonfinite_name(item)}
+    except Exception:  # an item has failed, or the dataset has collated them
+        return {}
+
 # %% ../../../../nbs/core/checks/data/scan.ipynb #f8326762
 def read_chunk(source: Source, load: Callable[[int], Any], positions: range) -> Chunk:
     "Read the items at `positions` with `load`, and note what is wrong with each."
-    chunk, loaded = Chunk(), source.load_together(positions)
+    chunk, loaded = Chunk(), _load_together(source, positions) if source.fetch else {}
 
     def read(position: int) -> Any:
         item = loaded[position] if position in loaded else load(position)
@@ -69,7 +77,7 @@ def read_chunk(source: Source, load: Callable[[int], Any], positions: range) -> 
         return item
 
     def together(*some: int) -> Any:
-        if source.fetch and not loaded:  # the dataset may collate them itself
+        if source.fetch and len(loaded) < 2:  # the dataset may collate them itself
             return source.collated(some)
         return source.collate([items[position] for position in some])
 
@@ -192,7 +200,7 @@ def _note_items(notes: ItemNotes, runs: list[range]) -> Iterator[range]:
     source, sampled = notes.source, evenly_spaced(len(runs), SAMPLED_CHUNKS)
     work = partial(read_chunk, source, source.load)
     for n, chunk in enumerate(source.in_workers(work, runs) if source.is_indexed else _stream_chunks(source, runs)):
-        notes.digests[list(chunk.digests)] = np.array(list(chunk.digests.values()), np.uint64)
+        notes.digests[list(chunk.digests)] = list(chunk.digests.values())
         notes.problems += chunk.problems
         notes.collate_error = notes.collate_error or chunk.collate_error
         for position, shapes in chunk.shapes.items():

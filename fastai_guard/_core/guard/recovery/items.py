@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from inspect import GEN_CREATED, getgeneratorlocals, getgeneratorstate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from fastai.data.load import DataLoader
@@ -34,18 +34,15 @@ from ...items.positions import present_source
 from ...items.sources import Problem, source_of
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #3b71ac2f
-class _Read(NamedTuple):
-    key: Any  # What the sampler gave
-    item: Any
-    error: Exception | None = None
+_Read = tuple[Any, Any, Exception | None]  # the key that the sampler gave, and the item or else the exception
 
 
 def _read_each(read: Callable, keys: Iterable) -> Iterator[_Read]:
     for key in keys:
         try:
-            yield _Read(key, read(key))
+            yield key, read(key), None
         except Exception as error:
-            yield _Read(key, None, error)
+            yield key, None, error
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #a4973cdf
 @dataclass
@@ -68,7 +65,7 @@ class _Incomplete:
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #5f979a77
 def _culprits(loader: object, reads: Sequence[_Read]) -> dict[int, Problem]:
-    positions = [int(read.key) for read in reads if hasattr(read.key, "__index__")]
+    positions = [int(key) for key, _, _ in reads if hasattr(key, "__index__")]
     near = problems_near(source_of(loader), positions) if len(positions) == len(reads) else []
     found = {problem.position: problem for problem in near if problem.position in positions}
     return {position: problem for position, problem in found.items() if problem.kind != "size"} or found
@@ -80,17 +77,17 @@ def _batch_of(reads: Sequence[_Read], join: Callable, loader: Callable[[], objec
     problems, crash = list[Problem](), None
     while True:
         try:
-            for read in reads:
-                if read.error is not None:
-                    raise read.error
-            batch = join([read.item for read in reads]) if reads or not problems else None
+            for _, _, failure in reads:
+                if failure is not None:
+                    raise failure
+            batch = join([item for _, item, _ in reads]) if reads or not problems else None
             return _Incomplete(batch, len(reads), problems, crash) if problems else batch
         except Exception as error:
             if not may_be_an_item(error) or not (culprits := _culprits(loader(), reads)):
                 raise
             crash = WorkerError() if get_worker_info() else error.with_traceback(None)  # which would hold the fit
-        problems += [culprits[int(read.key)] for read in reads if int(read.key) in culprits]
-        reads = [read for read in reads if int(read.key) not in culprits]
+        problems += [culprits[int(key)] for key, _, _ in reads if int(key) in culprits]
+        reads = [(key, item, failure) for key, item, failure in reads if int(key) not in culprits]
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #da7760d0
 class _Marked:
@@ -115,14 +112,18 @@ def _fetch(stock: Method, fetcher: Any, marked: Any) -> Any:
 
     if not getattr(dataset, "__getitems__", None):
         return _batch_of(list(_read_each(dataset.__getitem__, keys)), fetcher.collate_fn, loader)
-    reads = [_Read(key, key) for key in keys]
+    reads = [(key, key, None) for key in keys]
     return _batch_of(reads, lambda left: stock(fetcher, keys if len(left) == len(keys) else left), loader)
 
 # %% ../../../../nbs/core/guard/recovery/items.ipynb #1fbb2e1b
 def _create_batches(loader: DataLoader, keys: Iterable) -> Iterator:
     __tracebackhide__ = True
     loader.it = iter(loader.dataset)
-    unskipped = (read for read in _read_each(loader.do_item, keys) if read.item is not None or read.error is not None)
+    unskipped = (
+        (key, item, error)
+        for key, item, error in _read_each(loader.do_item, keys)
+        if item is not None or error is not None
+    )
     for reads in loader.chunkify(unskipped):
         yield _batch_of(reads, loader.do_batch, lambda: loader)
 
