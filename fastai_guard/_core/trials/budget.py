@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Schedule', 'RISE', 'BAD_IN_A_ROW', 'one_cycle', 'batches_per_step', 'start_of', 'has_risen', 'ScheduleWatcher',
-           'TrialWatcher', 'Budget', 'progress_over', 'TrialLosses', 'run_trial', 'score']
+           'TrialLosses', 'TrialWatcher', 'Budget', 'progress_over', 'run_trial', 'score']
 
 # %% ../../../nbs/core/trials/budget.ipynb #f45ff956
 import math
@@ -37,7 +37,7 @@ from .running import Runner, RunWatcher, is_bad_data
 Schedule = dict[str, Callable[[float], float]]  # For each hyper-parameter, its value at a share of the run
 
 
-def one_cycle(learn: Learner, rate: float) -> Schedule:
+def one_cycle(learn: Learner, rate: Any) -> Schedule:
     return {"lr": combined_cos(0.25, rate / 25, rate, rate / 1e5), "mom": combined_cos(0.25, *learn.moms)}
 
 # %% ../../../nbs/core/trials/budget.ipynb #0bb678c4
@@ -85,14 +85,24 @@ class ScheduleWatcher(RunWatcher):
         if self.learn.training:
             self.budget.count()
             share = (self.fit.step.total - 1) / self.batches
-            self.hypers = {name: float(at(share)) for name, at in self.schedule.items()}
+            self.hypers = {name: np.asarray(at(share)).tolist() for name, at in self.schedule.items()}
             self.learn.opt.set_hypers(**self.hypers)
 
     def is_done(self) -> bool:
         return self.fit.step.total >= self.batches
 
 # %% ../../../nbs/core/trials/budget.ipynb #126e376c
+class TrialLosses(NamedTuple):
+    "What a trial ended with. It has no validation losses if it blew up."
+
+    train_loss: float  # Over its last quarter
+    valid_losses: np.ndarray  # Of each batch
+    valid_rows: np.ndarray
+
+
 class TrialWatcher(ScheduleWatcher):
+    "Trains, and then validates on at most `valid_batches`."
+
     def __init__(self, budget: "Budget", schedule: Schedule, steps: int, valid_batches: int) -> None:
         super().__init__(budget, schedule, steps)
         self.valid_batches = valid_batches
@@ -130,6 +140,13 @@ class TrialWatcher(ScheduleWatcher):
     def end_validation(self) -> None:
         if not self.learn.training and self.learn.iter + 1 >= min(self.valid_batches, self.learn.n_iter):
             raise CancelFitException
+
+    def run(self) -> TrialLosses:
+        "Run the trial, and go back to the snapshot."
+        finished = self.budget.run(self)
+        last = self.losses[len(self.losses) * 3 // 4 :]
+        valid = self.ranks.mean(torch.stack(self.valid_losses)).tolist() if self.valid_losses else []
+        return TrialLosses(fmean(last) if finished and last else math.inf, np.array(valid), np.array(self.valid_rows))
 
 # %% ../../../nbs/core/trials/budget.ipynb #a2a45f79
 class Budget:
@@ -172,23 +189,9 @@ def progress_over(learn: Learner, batches: int) -> Iterator[Callable[[int], None
         bar.on_iter_end()
 
 # %% ../../../nbs/core/trials/budget.ipynb #98395911
-class TrialLosses(NamedTuple):
-    "What a trial ended with. It has no validation losses if it blew up."
-
-    train_loss: float  # Over its last quarter
-    valid_losses: np.ndarray  # Of each batch
-    valid_rows: np.ndarray
-
-
 def run_trial(budget: Budget, rate: float, steps: int, valid_batches: int) -> TrialLosses:
     "One cycle of `steps` steps that peaks at `rate`. With no steps it scores the model as it is."
-    watcher = TrialWatcher(budget, one_cycle(budget.learn, rate), steps, valid_batches)
-    finished = budget.run(watcher)
-    last = watcher.losses[len(watcher.losses) * 3 // 4 :]
-    valid_losses = watcher.ranks.mean(torch.stack(watcher.valid_losses)).tolist() if watcher.valid_losses else []
-    return TrialLosses(
-        fmean(last) if finished and last else math.inf, np.array(valid_losses), np.array(watcher.valid_rows)
-    )
+    return TrialWatcher(budget, one_cycle(budget.learn, rate), steps, valid_batches).run()
 
 # %% ../../../nbs/core/trials/budget.ipynb #036ff37a
 def score(trial: TrialLosses, untrained: TrialLosses) -> float:

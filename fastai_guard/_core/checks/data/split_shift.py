@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['FEWEST_VALUES', 'TREND', 'GAP_IN_ALL', 'GAP_IN_ONE', 'GAP_IN_ONE_SMALLER', 'SAME_SHARE_OF_ZEROS', 'GAP_IN_BRIGHTEST',
            'NORMALISED_SPREAD', 'NORMALISED_NEGATIVES', 'MOST_COLUMNS', 'VALUES_OF_AN_ITEM', 'InputSample',
-           'SAMPLED_ITEMS', 'SAMPLED_ROWS', 'gap', 'is_drift', 'shifted_columns', 'is_shifted', 'input_sample',
-           'joined_samples', 'Shift', 'first_shift', 'spread_sample', 'shift_finding', 'FirstBatches', 'split_shift']
+           'SAMPLED_ITEMS', 'SAMPLED_ROWS', 'SERIES', 'NO_SPREAD', 'HUGE', 'gap', 'is_drift', 'shifted_columns',
+           'is_shifted', 'input_sample', 'joined_samples', 'Shift', 'first_shift', 'spread_sample', 'shift_finding',
+           'FirstBatches', 'split_shift', 'constant_in_training']
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #d5d25573
 from collections.abc import Iterable, Iterator
@@ -17,13 +18,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ...base.findings import Finding, listed
+from ...base.findings import Finding, listed, warning
 from ...base.tensors import plain, tensors_in
 from ..moments import Inspection, Moment
 from ..registry import check
 from ...items.content import inputs_and_targets
 from ...items.sources import Source, are_two_sets, evenly_spaced, split_sources
-from ...items.tables import Table, in_own_units
+from ...items.tables import Table, in_own_units, statistics
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #c221a541
 FEWEST_VALUES = 10  # different ones
@@ -175,7 +176,10 @@ def spread_sample(source: Source) -> InputSample:
     samples, _ = source.scan(evenly_spaced(source.n_items, SAMPLED_ITEMS), sample_at)  # `bad-item` is for the others
     return joined_samples(samples.values())
 
-# %% ../../../../nbs/core/checks/data/split_shift.ipynb #3d11c3fe
+# %% ../../../../nbs/core/checks/data/split_shift.ipynb #ddd25986
+SERIES = 0.8  # the correlation of each sampled value with the next
+
+
 def _span(values: np.ndarray) -> str:
     low, high = np.quantile(values[np.isfinite(values)], [0.02, 0.98])
     return f"{low:.3g} to {high:.3g}"
@@ -186,15 +190,18 @@ def shift_finding(shift: Shift, table: Table | None = None) -> Finding:
     names = [table.cont_names[n] for n in shift.columns] if table is not None else shift.columns
     is_partial = bool(names) and 2 * len(names) < shift.train.shape[1]
     train, valid = (values[:, shift.columns[0]] if names else values for values in shift[:2])
-    where = f" in column {listed(map(repr, names))}" if is_partial else ""
+    shown = listed(map(repr, names))
+    where = f" in column {shown}" if is_partial else ""
     subject = f"column {names[0]!r} runs" if names else "the values run"
     message = f"The training and validation inputs are on very different scales{where}."
     message += f"\n{subject} from {_span(train)} in training, and from {_span(valid)} in validation"
     fix = "Apply the same scaling to both splits, with the mean and the standard deviation of the training set."
     if is_partial or (table is not None and names):
-        fix = (
-            f"Convert column {listed(map(repr, names))} to the same units in both splits, and build the loaders again."
-        )
+        fix = f"Convert column {shown} to the same units in both splits, and build the loaders again."
+    if names and pd.Series(train).autocorr() > SERIES:
+        message += "\nit moves smoothly from row to row, as a series in time does, so the change may be real"
+        fix = f"If column {shown} has really moved, leave it out or use its change from row to row. "
+        fix += "If it has not, give it the same units in both splits."
     return Finding("split-shift", "warning", message, {"columns": names}, fix)
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #6b0c131e
@@ -215,3 +222,22 @@ def split_shift(at: FirstBatches | Inspection) -> Iterator[Finding]:
     has_lead = isinstance(at, Inspection) or train.table is not None or first_shift(at.train, at.valid)
     if has_lead and (shift := first_shift(spread_sample(train), spread_sample(valid))):
         yield shift_finding(shift, train.table)
+
+# %% ../../../../nbs/core/checks/data/split_shift.ipynb #e8419372
+NO_SPREAD, HUGE = 1e-6, 1e3
+
+
+@check("split-shift")
+def constant_in_training(at: FirstBatches | Inspection) -> Iterator[Finding]:
+    "A column that is constant in training, and that `Normalize` makes huge in validation."
+    if (table := split_sources(at.learn)[1].table) is None:
+        return
+    constant = [name for name, (mean, std) in statistics(table).items() if std < NO_SPREAD * (1 + abs(mean))]
+    sizes = table.items[constant].abs().max()
+    if names := list(sizes.index[sizes > HUGE]):
+        shown = listed(map(repr, names))
+        fact = (
+            f"Column {shown} is constant in training and not in validation, where Normalize makes it {sizes.max():.3g}."
+        )
+        fix = f"Take {shown} out of cont_names, and build the loaders again: a model cannot learn from a constant."
+        yield warning("split-shift", fact, fix=fix, columns=names)

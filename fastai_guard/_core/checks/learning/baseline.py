@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from fastai.learner import Learner
@@ -71,8 +72,8 @@ class Baseline(NamedTuple):
     classes: int
     options: dict[str, Any]
 
-    def score(self, batches: Sequence[Tensor], earlier: Sequence[Tensor] = ()) -> float:
-        "The mean loss on `batches` of the constant that is best for them and the `earlier` ones."
+    def scores(self, batches: Sequence[Tensor], earlier: Sequence[Tensor] = ()) -> np.ndarray:
+        "The loss on each of `batches` of the constant that is best for them and the `earlier` ones."
         samples = [*batches, *earlier]
         if len({sample.shape[1] for sample in samples}) > 1:  # sequences of several lengths have no columns
             samples = [sample.reshape(-1, 1) for sample in samples]
@@ -84,7 +85,7 @@ class Baseline(NamedTuple):
             scorer = _binary(seen, self.options)
         else:
             scorer = _numbers(seen, partial(self.func, **self.options))
-        return torch.stack([scorer(batch) for batch in own]).nanmean().item()
+        return np.array([scorer(batch).item() for batch in own])
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #f6887bee
 def _fastai_options(learn: Learner, criterion: Criterion) -> dict[str, float] | None:

@@ -38,7 +38,8 @@ class LossLog:
 
     def start_comparing(self, baseline: Baseline, first_targets: list[Tensor]) -> None:
         "From now on, compare the model with a constant."
-        self.baseline, self.first_targets, self.first_score = baseline, first_targets, baseline.score(first_targets)
+        self.baseline, self.first_targets = baseline, first_targets
+        self.first_score = float(np.nanmean(baseline.scores(first_targets)))
 
     def add_targets(self, yb: Sequence[Any]) -> None:
         "Note the targets of the batch whose loss was added last."
@@ -70,6 +71,7 @@ class Scores(NamedTuple):
 
     model: float
     constant: float
+    noise: float  # The standard error of their difference
 
     @property
     def is_no_better(self) -> bool:
@@ -81,8 +83,9 @@ def scores(log: LossLog, n_batches: int = WINDOW) -> Scores | None:
     "The scores on the latest `n_batches`, or `None` if the model is far ahead or the constant's is not known."
     if log.baseline is None or len(log.targets) < n_batches:
         return None
-    constant = log.baseline.score(list(log.targets)[-n_batches:], log.first_targets)
-    return Scores(log.latest_level(n_batches), constant)
+    constants = log.baseline.scores(list(log.targets)[-n_batches:], log.first_targets)
+    noise = np.nanstd(constants - log.losses[-n_batches:]) / math.sqrt(n_batches)
+    return Scores(log.latest_level(n_batches), float(np.nanmean(constants)), noise)
 
 # %% ../../../../nbs/core/checks/learning/progress.ipynb #d3cfd905
 def looks_stuck(log: LossLog) -> bool:
