@@ -151,7 +151,7 @@ def build(key: str, cause: str = "") -> Learner:
 
 
 def skill(key: str, learn: Learner, fix: str = "") -> float:
-    "Paste `fix`, train with stock fastai, and return the share of a constant's validation errors that the model avoids."
+    "Paste `fix`, train with stock fastai, and return the share of a constant's errors that the model avoids."
     try:
         exec(fix, vars(fastai) | {"learn": learn})
         learn.fit_one_cycle(SOUND[key][0].epochs)

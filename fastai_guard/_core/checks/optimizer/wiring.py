@@ -19,7 +19,7 @@ from torch import Tensor
 from ...base.findings import Fault, Repair, counted, listed, warning
 from ...base.tensors import tensors_in
 from ...base.upstream import unwrap
-from ..loss.last_step import graph_of
+from ..loss.last_step import graph_of, step_name
 from ..moments import FirstStep, FitStart, Setup, WithoutGradients
 from ..registry import check
 from ...fit.wrapping import intercepted
@@ -123,12 +123,15 @@ def outside_tensors_have_gradients(learn: Learner) -> bool:
         any(g.to_dense().any() for g in grads.values()) or not _leaves(learn.loss_grad).isdisjoint(grads)
     )
 
-# %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #f1f2f067
+# %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #fa382cd3
 @check("optimizer-incomplete")
 def optimizer_incomplete(at: FirstStep | WithoutGradients) -> Iterator[Fault]:
     "Parameters get gradients that no optimizer uses, because the splitter leaves them out."
     learn, after_backward = at.learn, isinstance(at, FirstStep)
     left_out = [p for p in _left_out(learn) if p.grad is not None or not after_backward]
+    if left_out and after_backward and "CheckpointFunction" not in map(step_name, graph_of(learn.loss_grad)):
+        leaves = _leaves(learn.loss_grad)
+        left_out = [p for p in left_out if p in leaves]
     if not left_out or "built" not in notes(learn.opt) or outside_tensors_have_gradients(learn):
         return
     reached = [thing for thing, _ in walk(learn.cbs, datasets(learn))]
