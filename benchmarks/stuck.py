@@ -28,6 +28,15 @@ from fastai_guard._core.diagnosis.changes import plans
 BUDGET = 600
 STUCK, LEARNS = 0.25, 0.5  # shares of the skill that the learner has without its fault
 
+
+def busiest_films(**options: object) -> Learner:
+    "The 60 films and 100 users with the most ratings. The sparser set of tasks.py is hardly learnt in a short fit."
+    df = tasks._table("dslabs", "movielens")[["userId", "movieId", "rating"]]
+    for column, n in ("movieId", 60), ("userId", 100):
+        df = df[df[column].isin(df[column].value_counts().index[:n])]
+    return tasks._on_ratings(df, **options)
+
+
 # Each task, and a rate at which it learns
 SOUND = {
     "mlp": (Task("Vision: digits, MLP", tasks.digits_mlp, "Adam", 3, DEVELOPMENT), 1e-2),
@@ -35,13 +44,13 @@ SOUND = {
     "lstm": (Task("Text: LSTM", tasks.text_lstm, "Adam", 3, DEVELOPMENT), 3e-2),
     "diamonds": (Task("Tabular: diamonds", tasks.diamonds, "Adam", 3, DEVELOPMENT), 5e-2),
     "cancer": (Task("Tabular: breast cancer", tasks.cancer_raw_inputs, "Adam", 5, DEVELOPMENT), 1e-2),
-    "films": (Task("Collab: films", tasks.films, "Adam", 3, DEVELOPMENT), 3e-2),
+    "films": (Task("Collab: films", busiest_films, "Adam", 3, DEVELOPMENT), 3e-2),
     "deep": (Task("Vision: digits, deep MLP", tasks.digits_deep_mlp, "Adam", 3, HELD_OUT), 5e-3),
     "photos": (Task("Vision: photos, convolutions", tasks.photo_convnet, "SGD", 5, HELD_OUT), 0.3),
     "attention": (Task("Text: attention", tasks.text_attention, "Adam", 3, HELD_OUT), 1e-2),
     "spam": (Task("Tabular: spam", tasks.spam, "SGD", 3, HELD_OUT), 0.3),
     "wages": (Task("Tabular: wages", tasks.wages, "Adam", 3, HELD_OUT), 5e-2),
-    "lectures": (Task("Collab: lectures", tasks.lectures, "Adam", 3, HELD_OUT), 2e-2),
+    "lectures": (Task("Collab: lectures", tasks.lectures, "Adam", 3, HELD_OUT), 1e-2),
 }
 
 

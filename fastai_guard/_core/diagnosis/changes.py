@@ -110,8 +110,8 @@ def _parts(learn: Learner) -> Iterator[Change]:
         yield Change("ReLU between the layers", f"for name in {names}: learn.model.set_submodule(name, nn.ReLU())")
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #f84602ed
-ADAPTIVE_RATES, PLAIN_RATES = (1e-2, 1e-1, 1e-3, 1e-4), (0.3, 1e-2, 3, 1e-3)  # the likeliest first
-SAME_RATE = 2.5  # times: a rate this close to the learner's own is no change
+ADAPTIVE_RATES, PLAIN_RATES = (1e-2, 3e-2, 1e-3, 1e-4), (0.3, 1e-2, 3, 1e-3)  # the likeliest first
+SAME_RATE = 2  # times: a rate this close to the learner's own is no change
 ADAM = Change("Adam as the optimizer", "learn.opt_func, learn.opt, learn.lr = Adam, None, 0.01")
 AFRESH = _new_weights("every layer", "learn.model.modules()")
 
@@ -124,5 +124,5 @@ def plans(learn: Learner, rate: float) -> list[Plan]:
         for lr in (ADAPTIVE_RATES if "eps" in learn.opt.hypers[-1] else PLAIN_RATES)
     )
     found = [*zip(suspects), usual, suspects + usual, second, *((part, *usual) for part in _parts(learn))]
-    found += [(*suspects, ADAM), (*suspects, AFRESH, *usual), suspects + second, *rarer]
+    found += [suspects + second, (*suspects, AFRESH, *usual), (*suspects, ADAM), *rarer]
     return list(dict.fromkeys(filter(None, found)))

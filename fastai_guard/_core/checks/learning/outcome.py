@@ -118,16 +118,6 @@ def _hardly_moved(at: Trained) -> Iterator[Cause]:
         yield Cause(note, fix, {"change": at.change})
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #1e674978
-def _unstable(at: Trained, constant: float) -> Iterator[Cause]:
-    means = at.log.running_means()
-    if at.change <= MOVED_FAR:
-        return
-    if means.max() > blow_up_limit(at.log):
-        yield Cause(f"the loss shot up to {means.max():.3g} on the way", _lower_rate(at), {})
-    elif means.min() < constant / 2:
-        yield Cause(f"the loss had been down to {means.min():.3g}, and rose again", _lower_rate(at), {})
-
-
 def _explained(code: str, fact: str, causes: Sequence[Cause], **evidence: Any) -> Finding:
     for cause in causes:
         evidence |= cause.evidence
@@ -171,7 +161,7 @@ def no_better_than_constant(at: Trained) -> Iterator[Finding]:
         return
     if not at.is_over and at.vitals.dead_share < 1:
         return
-    causes = [*_bad_inputs(at), *_huge_targets(at), *_dead_units(at), *_unstable(at, found.constant)]
+    causes = [*_bad_inputs(at), *_huge_targets(at), *_dead_units(at)]
     if not causes and (is_still_improving(at.log) or found.constant - found.model > BEYOND_NOISE * found.noise):
         return
     fact = (
