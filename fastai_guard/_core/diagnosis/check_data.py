@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/core/diagnosis/check_data.ipynb #718d0af4
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, repeat
 
@@ -14,7 +14,7 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastcore.basics import patch
 
-from ..base.findings import counted, listed
+from ..base.findings import counted
 from ..base.report import Report
 from ..checks.data.classes import Classes
 from ..checks.data.every_item import AllItems, traceback_line
@@ -35,15 +35,14 @@ def _chosen(learn: Learner, dl: Loader | None) -> list[Source]:
     return [source]
 
 # %% ../../../nbs/core/diagnosis/check_data.ipynb #26b91980
-def _scope(read: Sequence[ItemNotes], left_out: list[str], classes: Classes, ignored: Iterable[str]) -> list[str]:
+def _scope(read: Sequence[ItemNotes], left_out: list[str], classes: Classes) -> list[str]:
     counts = [counted(notes.n_read, f"{notes.source.split} item") for notes in read]
     for notes in read:
         if n_unread := notes.source.n_items - notes.n_read:
             left_out.append(f"the other {n_unread} {notes.source.split} items, as reading stopped")
     if classes.has_met_labels and not classes.has_judged:
         left_out.append("whether each label has a class, as the loss or the model does not show how many there are")
-    lines = [f"Checked: {', '.join(counts) or 'no items'}.", *(f"Not checked: {what}." for what in left_out)]
-    return [*lines, *([f"Switched off: {listed(sorted(ignored), 10)}."] if ignored else [])]
+    return [f"Checked: {', '.join(counts) or 'no items'}.", *(f"Not checked: {what}." for what in left_out)]
 
 # %% ../../../nbs/core/diagnosis/check_data.ipynb #9710efa1
 @patch
@@ -67,5 +66,5 @@ def check_data(
     collector.check(AllItems(self, read))
     loaders = {notes.source.split: notes.source.loader for notes in read}
     return Report(
-        collector.findings(), scope=_scope(read, left_out, classes, collector.ignore), drawers=drawers(loaders)
+        collector.findings(), scope=_scope(read, left_out, classes) + collector.switched_off(), drawers=drawers(loaders)
     )

@@ -10,7 +10,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from traceback import walk_tb
 
-from ..base.findings import LIBRARIES, Fault, Finding, GuardError, Repair, fact_of, fatal, noted
+from fastai_guard._core.base.findings import (
+    LIBRARIES,
+    Fault,
+    Finding,
+    GuardError,
+    Repair,
+    fact_of,
+    fatal,
+    listed,
+    noted,
+)
 from ..base.options import Guard
 from ..base.origins import package_of
 from ..base.reporter import Reporter
@@ -62,6 +72,10 @@ class Collector(Reporter):
         "Run the checks of a moment."
         with self.collecting():
             self.report(faults(at, self))
+
+    def switched_off(self) -> list[str]:
+        "A sentence on the codes that are ignored, if there are any."
+        return [f"Switched off: {listed(sorted(self.ignore), 10)}."] if self.ignore else []
 
     def findings(self) -> list[Finding]:
         "All that was found, errors first."

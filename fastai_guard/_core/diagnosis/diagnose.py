@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #973d3508
-from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
@@ -15,11 +14,15 @@ from typing import Any
 from fastai.callback.core import CancelFitException
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
+from fastai.torch_core import num_distrib
 from fastcore.basics import patch
+from fastcore.foundation import L
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..base.findings import GuardError, listed, noted
+from ..base.codes import causes_of
+from ..base.findings import GuardError, noted
+from ..base.options import require_count
 from ..base.report import Report
 from ..base.tensors import is_lazy_module, n_values
 from ..base.upstream import BatchNorm
@@ -27,6 +30,7 @@ from ..checks.crashes.explanations import lone_row
 from ..checks.moments import Inspection, Setup, WithoutBatch, WithoutGradients
 from ..checks.optimizer import wiring
 from .collector import Collector
+from .experiments import experiments
 from ..fit.callback import guards_of
 from ..fit.context import Fit
 from ..fit.events import after_callbacks, before_callbacks
@@ -43,6 +47,8 @@ from ..state import network
 from ..state.callbacks import OwnCallback
 from ..state.optimizers import groups
 from ..state.snapshot import Pinned, Snapshot, limits_of
+from ..trials.budget import Budget, progress_over
+from ..trials.running import Runner
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #0b62d37f
 class _OneBatch(Watcher):
@@ -52,7 +58,7 @@ class _OneBatch(Watcher):
     setup: SetupWatcher
     loss: LossWatcher
 
-    @after_callbacks("after_backward")
+    @after_callbacks("after_backward", "before_step")
     def stop_if_bad(self) -> None:
         if culprit := self.screen.verdict.culprit:
             self.report(culprit)
@@ -133,32 +139,48 @@ def _group_rows(learn: Learner) -> list[tuple[object, ...]]:
         )
     return rows
 
-# %% ../../../nbs/core/diagnosis/diagnose.ipynb #ba9d17f7
-def _what_was_checked(had_gradients: bool, ignored: Iterable[str]) -> list[str]:
-    "What was and was not checked."
-    checked = "Checked: the set-up, one batch forward and backward, and the metrics and trackers."
-    if not had_gradients:
-        checked = "Checked: the set-up. The trial batch did not get as far as good gradients, so more may be wrong."
-    rest = "Not checked: the other items (learn.check_data() reads them all), and what shows only after many steps."
-    return [checked, rest, *([f"Switched off: {listed(sorted(ignored), 10)}."] if ignored else [])]
-
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #73580870
-def _examine(learn: Learner, collector: Collector, snapshot: Snapshot) -> bool:
+def _train(learn: Learner, collector: Collector, snapshot: Snapshot, batches: int) -> str:
+    "Find out by experiment whether the model learns. Returns a sentence on what was tried."
+    is_faulty = any(f.severity == "error" or f.code in causes_of("not-learning") for f in collector.findings())
+    if is_faulty or not collector.wants("not-learning"):
+        return "Not tried: training, since not-learning is switched off or the faults above must be fixed first."
+    snapshot.restore()
+    if num_distrib() > 1 or "gan_trainer" in vars(learn) or any(map(is_lazy_module, learn.model.modules())):
+        return "Not tried: training, which is not possible with a GAN, new lazy layers, or several processes."
+    runner = Runner(learn, snapshot, Collector(guards_of(learn)), L(GuardCB(ignore=collector.ignore)))
+    with collector.collecting(), progress_over(learn, batches) as show_progress:
+        return experiments(Budget(runner, batches - 1, show_progress), collector)  # one batch has been run
+    return "The trial of training ended in the error above."
+
+
+def _examine(learn: Learner, collector: Collector, budget: int, snapshot: Snapshot) -> list[str]:
     collector.report(limits_of(snapshot))
     if learn.opt is not None:
         collector.check(Setup(learn))
     collector.check(Inspection(learn))
-    return _trial(learn, collector)
+    checked = "Checked: the set-up, one batch forward and backward, and the metrics and trackers."
+    if not _trial(learn, collector):
+        checked = "Checked: the set-up. The trial batch did not get as far as good gradients, so more may be wrong."
+    trained = "Not checked: whether the model learns. learn.diagnose(budget=600) trains it to find out."
+    if budget:
+        trained = _train(learn, collector, snapshot, budget)
+    rest = "Not checked: the other items (learn.check_data() reads them all), and what shows only after many steps."
+    return [checked, trained, rest, *collector.switched_off()]
 
-
+# %% ../../../nbs/core/diagnosis/diagnose.ipynb #99d09eef
 @patch
-def diagnose(self: Learner) -> Report:
-    "Run every set-up check and one trial batch, and report all that is found. Nothing is repaired or changed."
+def diagnose(
+    self: Learner,
+    budget: int = 0,  # The most batches to train on, to find out whether the model learns, and what would make it
+) -> Report:
+    "Run every set-up check and one trial batch, and with a `budget` find what makes the model learn. Nothing is changed."
+    require_count("budget", budget, 0)
     collector, rows = Collector(guards_of(self)), []
     with suppress(Exception):  # a splitter that fails shows in the trial
         rows = _group_rows(self)
     try:
-        had_gradients = without_trace(self, partial(_examine, self, collector), Pinned)
+        scope = without_trace(self, partial(_examine, self, collector, budget), Pinned)
     except GuardError as error:  # no room for the snapshot
         return Report([noted(error.findings[0], "so no check was run", severity="warning")], rows)
-    return Report(collector.findings(), rows, _what_was_checked(had_gradients, collector.ignore))
+    return Report(collector.findings(), rows, scope)

@@ -79,10 +79,8 @@ def _is_wide_shift(larger: np.ndarray, smaller: np.ndarray) -> bool:
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #ea4cc58f
 def _typical_sizes(sample: np.ndarray) -> np.ndarray:
-    "About the median size of the values that are not zero, in all columns at once."
-    sizes = np.sort(np.nan_to_num(abs(sample), posinf=0), axis=0)
-    middle = len(sample) - 1 - np.count_nonzero(sizes, axis=0) // 2
-    return sizes[middle, np.arange(sample.shape[1])]
+    "The median size of the values that are not zero, in all columns at once."
+    return np.ma.median(np.ma.masked_equal(np.nan_to_num(abs(sample), posinf=0), 0), axis=0).filled(0)
 
 
 def shifted_columns(train: np.ndarray, valid: np.ndarray) -> list[int]:
