@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from datasets_kit import digits, mlp, on_rows, on_tensors, patients, start
-from fixes_kit import error_over_a_constants, paste
+from fixes_kit import follow
 from kit import differing, weights
 from torch import nn
 
@@ -68,9 +68,13 @@ def test_the_fix_makes_it_learn(cause):
     (finding,) = learn.diagnose(budget=600)
     assert finding.evidence["tried"] and change in finding.evidence["change"], finding
     assert len(batches) <= 600 and not differing(before, weights(learn)) and not learn.guard.findings
-    paste(finding.fix, learn)
+    follow(finding.fix, learn)
     learn.fit_one_cycle(6)
-    assert error_over_a_constants(learn, "classes" if learn.y.dtype == torch.int64 else "numbers") < 0.7
+    preds, targets = learn.get_preds()
+    if targets.is_floating_point():
+        assert F.mse_loss(preds.flatten(), targets) < 0.7 * targets.var()
+    else:
+        assert (preds.argmax(1) == targets).float().mean() > 0.5
 
 
 def test_labels_that_have_nothing_to_do_with_the_inputs_get_no_false_cure():
@@ -125,7 +129,7 @@ def test_ctrl_c_in_a_trial_puts_the_learner_back():
     assert learn.lr == 1e-7 and learn.opt is None and not differing(before, weights(learn))
 
 
-@pytest.mark.parametrize("budget, words", [(20, "at least 81"), (150, "learn.diagnose(budget=600)")])
+@pytest.mark.parametrize("budget, words", [(20, "at least 81"), (100, "learn.diagnose(budget=400)")])
 def test_a_small_budget_is_kept_and_blames_nothing(budget, words):
     learn, batches = counted(partial(classifier, lr=1e-7))
     text = str(learn.diagnose(budget=budget))

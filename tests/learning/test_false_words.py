@@ -49,11 +49,11 @@ def test_a_late_rise_of_the_same_loss_is_still_a_blow_up():
 class Pair(nn.Module):
     def __init__(self, run):
         super().__init__()
-        self.teacher, self.student, self.run = mlp(64, 10), mlp(64, 10), run
+        self.teacher, self.student, self.consult = mlp(64, 10), mlp(64, 10), run
         self.teacher(digits()[0]).sum().backward()  # as its own training would leave it
 
     def forward(self, x):
-        return self.student(x) + self.run(self.teacher, x)
+        return self.student(x) + self.consult(self.teacher, x)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..base.findings import listed
 from ..base.tensors import plain
+from ..checks.proposals import layer_code
 from ..fit.replay import shaping_cbs
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #40c3fa35
@@ -84,17 +85,22 @@ def _has_odd_weights(module: nn.Module) -> bool:
 MOST_DECAY, MOST_DROPOUT = 0.5, 0.6
 
 
+def _layers(learn: Learner) -> dict[str, nn.Module]:
+    "The model's modules, by the code that reaches each."
+    return {layer_code(name): module for name, module in learn.model.named_modules()}
+
+
 def _suspects(learn: Learner) -> Iterator[Change]:
-    modules = dict(learn.model.named_modules())
+    modules = _layers(learn)
     if learn.opt.hypers[-1].get("wd", 0) > MOST_DECAY:
         yield Change("less weight decay", "learn.wd = 0.01")
     if names := [
         name for name, m in modules.items() if "Drop" in type(m).__name__ and vars(m).get("p", 0) > MOST_DROPOUT
     ]:
-        yield Change("less dropout", f"for name in {names}: learn.model.get_submodule(name).p = 0.1")
+        yield Change("less dropout", "; ".join(f"{name}.p = 0.1" for name in names))
     yield from _scalings(learn)
     if names := [name for name, module in modules.items() if _has_odd_weights(module)]:
-        yield _new_weights(listed(map(repr, names), 3), f"map(learn.model.get_submodule, {names})")
+        yield _new_weights(listed(names, 3), f"[{', '.join(names)}]")
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #359be98b
 SQUASHING = nn.Sigmoid, nn.Softmax, nn.Tanh
@@ -103,11 +109,11 @@ SQUASHING = nn.Sigmoid, nn.Softmax, nn.Tanh
 def _parts(learn: Learner) -> Iterator[Change]:
     for name in dict.fromkeys(cb.name for cb in shaping_cbs(learn, users_too=True) if type(cb) is not CastToTensor):
         yield Change(f"no callback {name!r}", f"learn.remove_cbs([cb for cb in learn.cbs if cb.name == {name!r}])")
-    *others, (last, module) = learn.model.named_modules()
+    *others, (last, module) = _layers(learn).items()
     if isinstance(module, (nn.ReLU, *SQUASHING)):
-        yield Change("no activation at the end", f"learn.model.set_submodule({last!r}, nn.Identity())")
-    if names := [name for name, module in others if isinstance(module, SQUASHING)]:
-        yield Change("ReLU between the layers", f"for name in {names}: learn.model.set_submodule(name, nn.ReLU())")
+        yield Change("no activation at the end", f"{last} = nn.Identity()")
+    if lines := [f"{name} = nn.ReLU()" for name, module in others if isinstance(module, SQUASHING)]:
+        yield Change("ReLU between the layers", "; ".join(lines))
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #f84602ed
 ADAPTIVE_RATES, PLAIN_RATES = (1e-2, 3e-2, 1e-3, 1e-4), (0.3, 1e-2, 3, 1e-3)  # the likeliest first

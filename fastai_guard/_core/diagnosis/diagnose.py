@@ -174,7 +174,7 @@ def diagnose(
     self: Learner,
     budget: int = 0,  # The most batches to train on, to find out whether the model learns, and what would make it
 ) -> Report:
-    "Run every set-up check and one trial batch, and with a `budget` find what makes the model learn. Nothing is changed."
+    "Check the set-up and one batch. With a `budget`, find what makes the model learn. Nothing is changed."
     require_count("budget", budget, 0)
     collector, rows = Collector(guards_of(self)), []
     with suppress(Exception):  # a splitter that fails shows in the trial
