@@ -7,7 +7,7 @@ __all__ = ['T', 'without_trace', 'mock_fit']
 
 # %% ../../../nbs/core/fit/trial.ipynb #9c137dea
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,10 +17,12 @@ from fastai.imports import noop  # not fastcore's: the progress bar compares the
 from fastai.learner import Learner
 from fastcore.foundation import L
 
+from ..base.findings import GuardError
 from ..base.signals import uninterrupted
 from .context import Fit
 from .supervisor import supervise
 from .watcher import Watcher, Watchers
+from ..state import network
 from ..state.callbacks import is_observer, own_cbs
 from ..state.snapshot import Snapshot
 
@@ -36,7 +38,13 @@ def without_trace(learn: Learner, work: Callable[[Snapshot], T], kind: type[Snap
         snapshot = delay.let_in(partial(kind, learn))
         afterwards.callback(lambda: learn.remove_cbs([cb for cb in own_cbs(learn) if cb not in own]))
         afterwards.callback(snapshot.restore)
-        return delay.let_in(partial(work, snapshot))
+        try:
+            return delay.let_in(partial(work, snapshot))
+        except GuardError as error:
+            if network.has_asserted(learn, error):
+                with suppress(RuntimeError):  # the restore meets the assert again, which would hide its explanation
+                    afterwards.close()
+            raise
 
 # %% ../../../nbs/core/fit/trial.ipynb #0e995df8
 class _NoRecords(Watcher):

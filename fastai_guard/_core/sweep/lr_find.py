@@ -24,8 +24,16 @@ from ..base.options import require_count
 from ..fit.wrapping import Method, around, by_name, defaults_of
 from ..guard.patches.fitting import substitutes
 from ..state.callbacks import own_cbs
-from .curve import Curve, Finder, measure_curve
-from .suggestions import FEWEST_POINTS, SKIP_END, Suggestion, name_of, suggest
+from fastai_guard._core.sweep.curve import (
+    FEWEST_POINTS,
+    SKIP_END,
+    Curve,
+    Finder,
+    Suggestion,
+    measure_curve,
+    name_of,
+    suggest,
+)
 from ..trials.running import Runner, with_runner
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #18ff0694

@@ -34,7 +34,7 @@ from fastai_guard._core.sweep.choosing import (
     rate_from_trials,
     running_median,
 )
-from .suggestions import SMALLEST_FALL
+from .curve import SMALLEST_FALL
 from fastai_guard._core.trials.budget import (
     Budget,
     Schedule,

@@ -28,7 +28,7 @@ from ...base.errors import frames_of
 from ...base.findings import Finding
 from ...base.tensors import leaves
 from ...base.wording import is_out_of_memory
-from ..crashes.workers import is_dead_worker
+from ..crashes.resources import is_dead_worker
 from ..moments import Crash
 from ..registry import check
 from ...items.names import Loader, path_in

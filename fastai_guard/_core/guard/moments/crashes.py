@@ -12,7 +12,7 @@ from contextlib import suppress
 from ...base.findings import Finding, GuardError, GuardWarning
 from ...base.reporter import Reporter
 from ...base.wording import is_out_of_memory
-from ...checks.crashes.out_of_memory import free_activations
+from ...checks.crashes.resources import free_activations
 from ...checks.fixing import with_tried_fix
 from ...checks.moments import Crash, Moment
 from ...checks.registry import faults, findings_at

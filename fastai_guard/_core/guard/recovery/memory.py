@@ -25,7 +25,7 @@ from ...base.origins import is_users
 from ...base.tensors import map_leaves, map_tensors, tensors_in
 from ...base.upstream import after_backward_pass, hook_tables, unwrap
 from ...base.wording import is_out_of_memory
-from ...checks.crashes.out_of_memory import free_activations
+from ...checks.crashes.resources import free_activations
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.replay import remember_forward
 from ...fit.watcher import Watcher
