@@ -16,8 +16,7 @@ from fastai.test_utils import synth_learner
 from torch import nn, ones
 from torch.distributions import Bernoulli, Normal
 
-from fastai_guard._core.base.errors import error_text
-from fastai_guard._core.base.wording import Wording, is_out_of_memory, says
+from fastai_guard._core.base.errors import Wording, error_text, is_out_of_memory, says
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a CUDA device can raise this")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="only MPS can raise this")

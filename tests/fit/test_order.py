@@ -12,7 +12,7 @@ from kit import data, differing, make, raise_once, regression, weights, with_cel
 from recovery.test_recovery import RECOVER, fits_in_memory, plain
 
 from fastai_guard import CheckpointCB, GuardError
-from fastai_guard._core.fit import watcher
+from fastai_guard._core.fit import context
 
 
 def fitted(epochs, rate, **options):
@@ -102,7 +102,7 @@ def test_each_phase_can_be_shuffled(name, monkeypatch, tmp_path):
             calls.append(watchers)
             return sorted(reorder(watchers), key=key)
 
-        monkeypatch.setattr(watcher, "sorted", in_phases, raising=False)
+        monkeypatch.setattr(context, "sorted", in_phases, raising=False)
         found_weights, *found = outcome(run, tmp_path / str(n))
         assert calls and found == expected and not differing(found_weights, expected_weights)
 
@@ -111,5 +111,5 @@ def test_each_watcher_with_actions_has_the_key_that_checkpoints_hold():
     def with_subclasses(kind):
         return [kind, *(below for subclass in kind.__subclasses__() for below in with_subclasses(subclass))]
 
-    keys = [kind.key for kind in with_subclasses(watcher.Watcher) if "actions" in vars(kind)]
+    keys = [kind.key for kind in with_subclasses(context.Watcher) if "actions" in vars(kind)]
     assert sorted(keys) == "GoBackWatcher MemoryWatcher RateWatcher RowFilter RuinWatcher WildBatchWatcher".split()

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from fastai_guard import CheckpointCB, GuardCB
-from fastai_guard._core.fit.watcher import Watcher
+from fastai_guard._core.fit.context import Watcher
 
 GAP = "gap"
 

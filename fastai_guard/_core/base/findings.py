@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from .origins import package_of
+from .upstream import package_of
 
 # %% ../../../nbs/core/base/findings.ipynb #792474fd
 @dataclass(frozen=True)

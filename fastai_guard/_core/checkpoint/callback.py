@@ -15,8 +15,7 @@ from ..base.options import known_options_only, require_count, require_flag
 from .resuming import ResumeWatcher
 from .saving import SaveWatcher
 from ..fit.callback import SupervisingCallback, fit_replaced, reporter_of
-from ..fit.context import Fit
-from ..fit.watcher import Watcher
+from ..fit.context import Fit, Watcher
 from ..state.callbacks import own_cbs
 
 # %% ../../../nbs/core/checkpoint/callback.ipynb #f10b166c

@@ -20,7 +20,7 @@ from ..base.digests import short_hash
 from .compare.changes import FIXED, SHAPING, Difference, among, differences
 from .format.contents import FitSetup, Header
 from .store.folder import Folder, set_aside, shown
-from ..fit.call import Call
+from ..fit.wrapping import Call
 from ..items.fingerprint import Fingerprint, fingerprint
 from ..items.sources import length
 

@@ -18,10 +18,9 @@ from .progress.boundaries import Boundary, WayBack, back_at
 from .resuming import ResumeWatcher
 from .store.history import log_sizes
 from .store.writing import Writer
-from ..fit.context import Fit
+from ..fit.context import Fit, Watcher
 from ..fit.events import Phase, after_callbacks, before_callbacks
 from ..fit.interrupts import WorkerDeaths
-from ..fit.watcher import Watcher
 from ..state import network
 from ..state.callbacks import keeps_history, users_listen
 

@@ -14,9 +14,9 @@ from typing import Any, Literal, Protocol
 from fastai.learner import Learner
 
 from ..base.digests import short_hash
+from ..base.errors import is_out_of_memory
 from ..base.findings import Finding, GuardError, fatal, listed
 from ..base.reporter import say
-from ..base.wording import is_out_of_memory
 from fastai_guard._core.checkpoint.compare.changes import (
     WARNED,
     Difference,
@@ -41,9 +41,8 @@ from fastai_guard._core.checkpoint.store.folder import (
     set_damaged_aside,
     shown,
 )
-from ..fit.context import Fit
+from ..fit.context import Fit, Watcher
 from ..fit.files import LOADED_FROM, SavedFiles, saved_files
-from ..fit.watcher import Watcher
 from ..state import network
 
 # %% ../../../nbs/core/checkpoint/starting.ipynb #9807e754

@@ -28,10 +28,10 @@ from .metrics.mismatch import Scored, is_out_of_resources
 from .moments import Crash, Moment
 from .proposals import Proposal
 from .registry import findings_at
-from ..fit.call import Call
 from ..fit.replay import Batch, harmless, predict, shaping_cbs
 from ..fit.step import Stage
 from ..fit.trial import without_trace
+from ..fit.wrapping import Call
 from ..state import network
 from ..state.snapshot import Pinned, Snapshot
 

@@ -15,9 +15,9 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
-from ..fit.call import Call
 from ..fit.replay import Batch
 from ..fit.step import Stage
+from ..fit.wrapping import Call
 
 # %% ../../../nbs/core/checks/moments.ipynb #e0c897e3
 @dataclass(frozen=True)

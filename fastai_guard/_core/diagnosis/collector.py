@@ -22,8 +22,8 @@ from fastai_guard._core.base.findings import (
     noted,
 )
 from ..base.options import Guard
-from ..base.origins import package_of
 from ..base.reporter import Reporter
+from ..base.upstream import package_of
 from ..checks.moments import Moment
 from ..checks.registry import faults
 

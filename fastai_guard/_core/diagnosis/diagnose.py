@@ -32,10 +32,9 @@ from ..checks.optimizer import wiring
 from .collector import Collector
 from .experiments import experiments
 from ..fit.callback import guards_of
-from ..fit.context import Fit
+from ..fit.context import Fit, Watcher, assemble
 from ..fit.events import after_callbacks, before_callbacks
 from ..fit.trial import mock_fit, without_trace
-from ..fit.watcher import Watcher, assemble
 from ..guard.batches.screening import ScreenWatcher
 from ..guard.callback import GuardCB
 from ..guard.moments.crashes import CrashWatcher

@@ -17,9 +17,8 @@ from fastcore.foundation import L
 from ..base.findings import Finding, warning
 from ..base.options import Guard
 from ..base.reporter import Reporter
-from .context import Fit, running
+from .context import Fit, Watchers, running
 from .supervisor import is_supervised_event
-from .watcher import Watchers
 from ..state.callbacks import OwnCallback, own_cbs
 
 # %% ../../../nbs/core/fit/callback.ipynb #95dc5543

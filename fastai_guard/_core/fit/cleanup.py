@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from fastai.learner import Learner
 
-from ..base.origins import is_fastais
-from ..base.upstream import drop_batch, hook_tables
+from ..base.upstream import drop_batch, hook_tables, is_fastais
 from ..state import network
 from ..state.callbacks import is_observer
 from ..state.objects import fields

@@ -26,10 +26,9 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..base.errors import error_text
-from ..base.origins import is_fastais, is_users, unpartial
 from ..base.ranks import Ranks
 from ..base.tensors import map_tensors, nonfinite
-from ..base.upstream import unwrap
+from ..base.upstream import is_fastais, is_users, unpartial, unwrap
 from .context import running
 from .shield import KernelShield
 from ..state import network

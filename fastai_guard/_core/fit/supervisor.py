@@ -16,12 +16,10 @@ from typing import Any
 from fastai.learner import Learner
 
 from ..base.findings import GuardWarning
-from .call import with_entry
 from .cleanup import Cleanup
-from .context import Fit, running
+from .context import Fit, Watcher, Watchers, assemble, running
 from .events import answers
-from .watcher import Watcher, Watchers, assemble
-from .wrapping import Method, around, wrap_again
+from .wrapping import Method, around, with_entry, wrap_again
 from ..items.order import noting_order
 from ..state.callbacks import own_cbs
 from ..state.optimizers import copy_hypers

@@ -19,9 +19,8 @@ from fastcore.foundation import L
 
 from ..base.findings import GuardError
 from ..base.signals import uninterrupted
-from .context import Fit
+from .context import Fit, Watcher, Watchers
 from .supervisor import supervise
-from .watcher import Watcher, Watchers
 from ..state import network
 from ..state.callbacks import is_observer, own_cbs
 from ..state.snapshot import Snapshot

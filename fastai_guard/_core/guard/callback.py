@@ -13,8 +13,7 @@ from ..base.findings import Finding
 from ..base.options import known_codes, known_options_only, require_count, require_flag
 from ..base.report import Report
 from ..fit.callback import SupervisingCallback
-from ..fit.context import Fit
-from ..fit.watcher import Watchers
+from ..fit.context import Fit, Watchers
 from .batches.bad_batches import BadBatchWatcher, ValidationWatcher
 from .divergence.stopping import LossScaleWatcher
 from .moments.crashes import CrashWatcher

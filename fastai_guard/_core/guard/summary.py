@@ -12,10 +12,10 @@ from fastai.callback.core import Callback
 from fastai.torch_core import rank_distrib
 
 from ..base.findings import counted
-from ..base.origins import is_fastais
+from ..base.upstream import is_fastais
+from ..fit.context import Watcher
 from ..fit.events import Phase
-from ..fit.watcher import Watcher
-from .batches.skipping import SkipWatcher
+from .batches.screening import SkipWatcher
 from .recovery.going_back import GoBackWatcher
 from .recovery.left_out import LeftOutWatcher
 

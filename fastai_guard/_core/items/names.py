@@ -22,7 +22,7 @@ from fastcore.foundation import L
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ..base.findings import Finding, listed
-from ..base.origins import is_users
+from ..base.upstream import is_users
 from ..state.objects import fields
 
 # %% ../../../nbs/core/items/names.ipynb #073a5bdd

@@ -23,10 +23,8 @@ from fastcore.basics import noop
 from fasttransform import ItemTransform, Pipeline, Transform
 from torch.utils.data import SequentialSampler, get_worker_info
 
-from ..base.errors import error_text
-from ..base.origins import is_users, unpartial
-from ..base.upstream import DRAWN_INDICES
-from ..base.wording import Wording, says
+from ..base.errors import Wording, error_text, says
+from ..base.upstream import DRAWN_INDICES, is_users, unpartial
 from .content import nonfinite_name
 from .names import Items, Loader, dataset_of, drop_advice, named
 from .order import LOGS, has_positions

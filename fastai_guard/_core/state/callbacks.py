@@ -13,7 +13,7 @@ from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner, Recorder
 
-from ..base.origins import is_fastais
+from ..base.upstream import is_fastais
 
 # %% ../../../nbs/core/state/callbacks.ipynb #d3a9c48b
 _OBSERVERS = {f"fastai.callback.{name}" for name in "tracker progress wandb tensorboard comet azureml neptune".split()}

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..base.errors import Wording, says
 from ..base.findings import Finding, GuardError
-from ..base.wording import Wording, says
 
 # %% ../../../nbs/core/state/memory.ipynb #94f33677
 def _lines(path: Path) -> list[str]:

@@ -17,8 +17,8 @@ from fastai.losses import BaseLoss
 from fastai.torch_core import default_device
 from torch import Tensor, nn
 
+from ..base.errors import Wording, says
 from ..base.upstream import unwrap
-from ..base.wording import Wording, says
 
 # %% ../../../nbs/core/state/network.ipynb #6679f7bf
 def users_loss(learn: Learner) -> Any:

@@ -22,9 +22,8 @@ from fastcore.basics import merge
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..base.origins import is_fastais, unpartial
 from ..base.tensors import has_values
-from ..base.upstream import OPTIMIZER_FLAGS
+from ..base.upstream import OPTIMIZER_FLAGS, is_fastais, unpartial
 from .generators import no_draws
 
 # %% ../../../nbs/core/state/optimizers.ipynb #3ed758fa

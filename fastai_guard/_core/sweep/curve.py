@@ -20,9 +20,9 @@ from fastai.torch_core import tensor
 from torch import Tensor
 
 from ..base.findings import Finding, counted, fact_of, fatal, warning
-from ..base.origins import is_fastais, unpartial
 from ..base.reporter import Reporter
 from ..base.tensors import stored
+from ..base.upstream import is_fastais, unpartial
 from ..fit.context import Fit
 from ..fit.events import after_callbacks
 from ..trials.running import Runner, RunWatcher, fault_of, is_bad_data

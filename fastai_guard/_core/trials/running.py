@@ -15,21 +15,19 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..base.errors import is_numerical
 from ..base.findings import Finding, noted
 from ..base.ranks import Ranks
 from ..base.reporter import Reporter
 from ..base.tensors import SMALL, nonfinite, stored
-from ..base.wording import is_numerical
 from ..checks.moments import EpochStart
 from ..checks.nonfinite import numerics
 from ..checks.registry import faults
 from ..fit.callback import guards_of, own_cbs_added
-from ..fit.context import Fit
+from ..fit.context import Fit, Watcher
 from ..fit.events import Phase, after_callbacks, before_callbacks
 from ..fit.trial import mock_fit, without_trace
-from ..fit.watcher import Watcher
-from ..guard.batches.screening import ScreenWatcher
-from ..guard.batches.skipping import SkipWatcher
+from ..guard.batches.screening import ScreenWatcher, SkipWatcher
 from ..guard.callback import GuardCB
 from ..guard.divergence.trend import LogWatcher
 from ..guard.moments.crashes import CrashWatcher

@@ -17,9 +17,8 @@ from fastai.learner import Learner
 from fastai.optimizer import Lookahead
 from fastcore.foundation import L
 
-from ...base.origins import unpartial
 from ...base.tensors import describe, has_values
-from ...base.upstream import unwrap
+from ...base.upstream import unpartial, unwrap
 from .settings import as_text
 from ...items.sources import length, source_of
 from ...state import network, optimizers

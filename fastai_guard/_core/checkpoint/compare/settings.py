@@ -28,9 +28,8 @@ from fastai.torch_core import TensorBase
 from torch import Tensor, nn
 
 from ...base.digests import stored_digest
-from ...base.origins import FRAMEWORKS, is_users
 from ...base.tensors import has_values, is_lazy_module
-from ...base.upstream import MODULE_TABLES, nameless_function, unwrap
+from ...base.upstream import FRAMEWORKS, MODULE_TABLES, is_users, nameless_function, unwrap
 from .attributes import constructor_arguments, working_values
 from ..format.encoding import PLAIN, Encoder, Member, sequence_kind
 from ...state.graph import SHORT

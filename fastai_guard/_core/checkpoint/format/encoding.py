@@ -21,9 +21,8 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ...base.digests import short_hash, stored_digest
-from ...base.origins import FRAMEWORKS
 from ...base.tensors import has_values, is_finite, stored
-from ...base.upstream import MODULE_PLUMBING
+from ...base.upstream import FRAMEWORKS, MODULE_PLUMBING
 from ...state.generators import GENERATORS, GeneratorState, state_of
 from fastai_guard._core.state.graph import (
     BY_REFERENCE,

@@ -20,9 +20,8 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ...base.digests import short_hash
-from ...base.origins import is_users
 from ...base.tensors import stored
-from ...base.upstream import METRICS, SCALER_FIELDS, unwrap
+from ...base.upstream import METRICS, SCALER_FIELDS, is_users, unwrap
 from ..compare.attributes import working_values
 from ..format.encoding import Slot, child_path, ref_of
 from ..format.packing import Packed, PlainState

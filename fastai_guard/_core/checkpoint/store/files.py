@@ -17,9 +17,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ...base.errors import error_text
+from ...base.errors import Wording, error_text, says
 from ...base.files import replacing
-from ...base.wording import Wording, says
 
 # %% ../../../../nbs/core/checkpoint/store/files.ipynb #2b2da8e0
 FORMAT, VERSION = "fastai_guard checkpoint", 2

@@ -16,10 +16,9 @@ from fastcore.basics import first
 from torch import Tensor, nn
 from torch.distributions import constraints
 
-from ...base.errors import scopes_with
+from ...base.errors import Wording, complaint, says, scopes_with
 from ...base.findings import Finding, counted, fatal, listed
 from ...base.tensors import is_finite
-from ...base.wording import Wording, complaint, says
 from .scene import Scene, scene_of
 from ..loss.crashes import misfit_in_loss
 from ..loss.kinds import option_code

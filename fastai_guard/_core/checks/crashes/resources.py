@@ -18,10 +18,17 @@ from fastai.learner import Learner
 from fastcore.basics import first
 from torch import nn
 
-from ...base.errors import error_text, failed_callback, frames_of, with_causes
+from fastai_guard._core.base.errors import (
+    Wording,
+    error_text,
+    failed_callback,
+    frames_of,
+    is_out_of_memory,
+    says,
+    with_causes,
+)
 from ...base.findings import Finding, warning
-from ...base.origins import package_of
-from ...base.wording import Wording, is_out_of_memory, says
+from ...base.upstream import package_of
 from ..moments import Crash
 from ..registry import check
 from ...items.sources import source_of

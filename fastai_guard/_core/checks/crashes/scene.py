@@ -13,11 +13,10 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 from torch import Tensor, nn
 
-from ...base.errors import error_text, failed_callback, scopes_with
+from ...base.errors import error_text, failed_callback, is_out_of_memory, scopes_with
 from ...base.findings import Finding, fatal
 from ...base.tensors import describe, tensors_in
 from ...base.upstream import unwrap
-from ...base.wording import is_out_of_memory
 from ..moments import Crash
 from ...fit.replay import Batch, replay
 from ...state import network

@@ -24,10 +24,9 @@ from fastai.learner import Learner
 from fastcore.basics import groupby
 from torch import Tensor
 
-from ...base.errors import frames_of
+from ...base.errors import frames_of, is_out_of_memory
 from ...base.findings import Finding
 from ...base.tensors import leaves
-from ...base.wording import is_out_of_memory
 from ..crashes.resources import is_dead_worker
 from ..moments import Crash
 from ..registry import check

@@ -14,8 +14,8 @@ from fastai.learner import Learner
 from fastai.torch_core import to_device
 from torch import Tensor
 
-from ...base.origins import is_users
 from ...base.tensors import is_lazy_module, plain
+from ...base.upstream import is_users
 from ..loss.kinds import outputs_for_data
 from ..loss.labels import ignore_index, n_classes
 from ...fit.replay import Batch, replay

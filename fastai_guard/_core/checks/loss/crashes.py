@@ -18,11 +18,19 @@ from fastai.learner import AvgSmoothLoss, Learner
 from fastai.losses import BaseLoss
 from torch import Tensor
 
-from ...base.errors import calls_of, error_text, failed_callback, frames_of
+from fastai_guard._core.base.errors import (
+    Wording,
+    calls_of,
+    complaint,
+    error_text,
+    failed_callback,
+    frames_of,
+    is_refused_call,
+    says,
+)
 from ...base.findings import Finding, counted, fatal
-from ...base.origins import package_of
 from ...base.tensors import is_finite, tensors_in
-from ...base.wording import Wording, complaint, is_refused_call, says
+from ...base.upstream import package_of
 from ..crashes.scene import Scene, is_in_loss, loss_scene
 from fastai_guard._core.checks.loss.kinds import (
     LossKind,

@@ -19,8 +19,8 @@ from fastai.losses import BaseLoss, FocalLoss, LabelSmoothingCrossEntropy
 from torch import Tensor, nn
 
 from ...base.findings import counted
-from ...base.origins import is_users, unpartial
 from ...base.tensors import plain
+from ...base.upstream import is_users, unpartial
 from ...state import network
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #98f83e76

@@ -24,10 +24,10 @@ from fastcore.basics import groupby
 from fastcore.foundation import L
 from torch import Tensor
 
+from ...base.errors import Wording, says
 from ...base.findings import Finding, warning
 from ...base.tensors import plain, tensors_in
 from ...base.upstream import unwrap
-from ...base.wording import Wording, says
 from ..learning.baseline import target_sample
 from .calls import Criterion, LossComputed
 from .kinds import AS_CLASSES, LossKind, is_whole, loss_kind

@@ -18,9 +18,8 @@ from fastai.metrics import LossMetric
 from torch import Tensor
 
 from ...base.errors import could_not
-from ...base.origins import is_fastais
 from ...base.tensors import plain
-from ...base.upstream import set_batch
+from ...base.upstream import is_fastais, set_batch
 from ..loss.calls import CallLog
 from ..loss.kinds import is_binary, label_axis
 from ..loss.last_step import Bounds

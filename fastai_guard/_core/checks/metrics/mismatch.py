@@ -30,12 +30,10 @@ from fastai.metrics import (
 from fastcore.basics import detuplify
 from torch import Tensor
 
-from ...base.errors import error_text, scopes_with, with_causes
+from ...base.errors import error_text, is_out_of_memory, scopes_with, with_causes
 from ...base.findings import Finding, fatal, warning
-from ...base.origins import is_fastais, unpartial
 from ...base.tensors import is_finite, plain, tensors_in
-from ...base.upstream import memory_address
-from ...base.wording import is_out_of_memory
+from ...base.upstream import is_fastais, memory_address, unpartial
 from ..loss.calls import TorchCall, crossed, memory_from
 from fastai_guard._core.checks.loss.kinds import (
     AS_CLASSES,

@@ -21,7 +21,7 @@ from fastai.learner import AvgMetric, Learner, Recorder
 from fastai.metrics import AccumMetric
 
 from ...base.findings import Finding, listed, noted, warning
-from ...base.origins import is_fastais
+from ...base.upstream import is_fastais
 from .mismatch import own_metrics, owners_in
 from ..moments import Crash, Moment
 from ..registry import check

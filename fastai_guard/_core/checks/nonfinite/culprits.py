@@ -14,9 +14,8 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ...base.findings import Finding, counted, listed, noted, warning
-from ...base.origins import is_users
 from ...base.tensors import can_overflow, is_finite, map_tensors, plain, stored, tensors_in
-from ...base.upstream import NormLayer
+from ...base.upstream import NormLayer, is_users
 from ..loss.kinds import is_users_loss
 from ..loss.labels import ignore_index
 from ..moments import BadBatch, Batch

@@ -12,11 +12,10 @@ from typing import Any
 
 from fastai.learner import Learner
 
-from ...base.errors import could_not
+from ...base.errors import Wording, could_not, says
 from ...base.findings import Fault, Finding, Repair, listed, warning
 from ...base.tensors import can_overflow, is_finite, nonfinite, tensors_in
 from ...base.upstream import NormLayer
-from ...base.wording import Wording, says
 from ..moments import EpochEnd, Inspection, Setup
 from ..registry import check
 from ...fit.callback import reporter_of

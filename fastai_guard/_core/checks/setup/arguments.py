@@ -26,19 +26,17 @@ from fastcore.basics import first
 from fastcore.xtras import is_listy
 from torch import Tensor, nn
 
-from ...base.errors import calls_of, error_text, failed_callback
+from ...base.errors import Wording, calls_of, error_text, failed_callback, is_refused_call, says
 from ...base.findings import Finding, counted, fatal, listed
-from ...base.origins import unpartial
 from ...base.tensors import tensors_in
-from ...base.upstream import OPTIMIZER_FLAGS, unwrap
-from ...base.wording import Wording, is_refused_call, says
+from ...base.upstream import OPTIMIZER_FLAGS, unpartial, unwrap
 from ..crashes.scene import is_in_loss
 from ..loss.kinds import data_kind, loss_kind, loss_label
 from ..moments import Crash
 from ..optimizer.wiring import split
 from ..registry import check
-from ...fit.call import Call
 from ...fit.replay import Batch, replay
+from ...fit.wrapping import Call
 from ...state import network
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #adffd119

@@ -14,11 +14,10 @@ import torch
 from fastai.learner import Learner
 from torch import nn
 
-from ...base.errors import error_text, failed_callback
+from ...base.errors import Wording, error_text, failed_callback, says
 from ...base.findings import Fault, Finding, Repair, counted, fatal, listed, warning
 from ...base.tensors import has_values
 from ...base.upstream import buffer_table
-from ...base.wording import Wording, says
 from ..loss.kinds import option_code
 from ..moments import Crash, FitStart, Inspection, Loaded, Moment
 from ..registry import check

@@ -14,10 +14,9 @@ from fastcore.basics import groupby
 from ...base.findings import Finding, counted, fact_of, noted, warning
 from ...checks.moments import BadBatch
 from ...checks.nonfinite.bad_values import combined
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
-from ...fit.watcher import Watcher
-from .screening import ScreenWatcher, culprit_on_any_rank
-from .skipping import SkipWatcher
+from .screening import ScreenWatcher, SkipWatcher, culprit_on_any_rank
 from ..divergence.stopping import DivergenceWatcher, is_in_rows
 
 # %% ../../../../nbs/core/guard/batches/bad_batches.ipynb #e75df966

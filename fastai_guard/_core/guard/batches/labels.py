@@ -14,14 +14,13 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ...base.findings import noted
-from ...base.origins import is_users, unpartial
 from ...base.tensors import nonfinite, plain, tensors_in
-from ...base.upstream import times_written
+from ...base.upstream import is_users, times_written, unpartial
 from ...checks.loss.kinds import is_users_loss
 from ...checks.loss.labels import Labels, ignore_index, mask_labels, out_of_range
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.shield import KernelShield, ScreenedCall
-from ...fit.watcher import Watcher
 from ...state import network
 
 # %% ../../../../nbs/core/guard/batches/labels.ipynb #20a3e26a

@@ -9,8 +9,8 @@ __all__ = ['RollbackWatcher']
 from contextlib import suppress
 
 from ...base.findings import GuardError, noted
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
-from ...fit.watcher import Watcher
 from .trend import TrendWatcher
 from ...state.snapshot import Rollback, Snapshot
 

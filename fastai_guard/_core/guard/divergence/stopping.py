@@ -8,16 +8,15 @@ __all__ = ['LOWEST_SCALE', 'circumstances', 'is_in_rows', 'DivergenceWatcher', '
 # %% ../../../../nbs/core/guard/divergence/stopping.ipynb #4d077de7
 from typing import Any
 
+from ...base.errors import is_numerical
 from ...base.findings import Finding, GuardError, fact_of, fatal, listed, noted
 from ...base.tensors import nonfinite
-from ...base.wording import is_numerical
 from ...checks.learning.progress import FIRST_BATCHES
 from ...checks.moments import Batch
 from ...checks.nonfinite import numerics
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
-from ...fit.watcher import Watcher
-from ..batches.screening import scale_of, scaler_of
-from ..batches.skipping import SkipWatcher
+from ..batches.screening import SkipWatcher, scale_of, scaler_of
 from .rollback import RollbackWatcher
 from .trend import TrendWatcher
 from ...state import network

@@ -16,8 +16,8 @@ from torch import Tensor
 from ...base.tensors import can_overflow, may_train, stored
 from ...base.upstream import norms
 from ...checks.learning.progress import FIRST_BATCHES, LossLog, Rise
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
-from ...fit.watcher import Watcher
 from ..batches.screening import ScreenWatcher
 
 # %% ../../../../nbs/core/guard/divergence/trend.ipynb #a4a27b7e

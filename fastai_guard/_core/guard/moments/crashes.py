@@ -9,16 +9,16 @@ __all__ = ['CheckingWatcher', 'explain', 'CrashWatcher']
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ...base.errors import is_out_of_memory
 from ...base.findings import Finding, GuardError, GuardWarning
 from ...base.reporter import Reporter
-from ...base.wording import is_out_of_memory
 from ...checks.crashes.resources import free_activations
 from ...checks.fixing import with_tried_fix
 from ...checks.moments import Crash, Moment
 from ...checks.registry import faults, findings_at
 from ...fit.callback import reporter_of
+from ...fit.context import Watcher
 from ...fit.events import Phase
-from ...fit.watcher import Watcher
 
 # %% ../../../../nbs/core/guard/moments/crashes.ipynb #6c424f26
 class CheckingWatcher(Watcher):

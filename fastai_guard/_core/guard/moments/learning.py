@@ -16,8 +16,8 @@ from ...checks.learning.outcome import LEAST_STEPS, Trained
 from ...checks.learning.progress import LossLog, looks_stuck
 from ...checks.learning.vitals import WeightSample
 from ...checks.registry import faults
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
-from ...fit.watcher import Watcher
 from ..divergence.trend import TrendWatcher
 from .loss import LossWatcher
 

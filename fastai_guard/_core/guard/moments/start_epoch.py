@@ -12,8 +12,8 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.tracker import TrackerCallback
 
+from ...fit.context import Watcher
 from ...fit.events import after_callbacks, before_callbacks
-from ...fit.watcher import Watcher
 from ...state.callbacks import keeps_history
 
 # %% ../../../../nbs/core/guard/moments/start_epoch.ipynb #a6bb7c73

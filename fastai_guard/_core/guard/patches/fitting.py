@@ -17,18 +17,17 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from ...base.origins import package_of
 from ...base.ranks import Ranks
 from ...base.reporter import Reporter
+from ...base.upstream import package_of
 from ...checks.moments import Crash, Frozen, WithoutBatch
 from ...checks.optimizer import wiring
 from ...checks.registry import faults
 from ...checks.setup import freezing
-from ...fit.call import Call, calls, with_entry
 from ...fit.callback import SupervisingCallback, guards_of, is_of_kind, own_cbs_added, reporter_of
 from ...fit.context import Fit, running
 from ...fit.supervisor import supervise
-from ...fit.wrapping import Method, around, by_name, wrap_again
+from ...fit.wrapping import Call, Method, around, by_name, calls, with_entry, wrap_again
 from ..moments.crashes import explain
 from .saving import exporting
 from ...state.callbacks import OwnCallback, own_cbs

@@ -21,9 +21,8 @@ from torch import nn
 
 from ...base.errors import error_text
 from ...base.findings import GuardError, noted
-from ...base.origins import is_fastais
 from ...base.signals import to_the_end
-from ...base.upstream import state_metadata
+from ...base.upstream import is_fastais, state_metadata
 from ...checks.files.saved_models import LoadFailed, WeightsLoaded, misfits
 from ...checks.moments import Loaded, WithoutBatch
 from ...checks.optimizer import loaded

@@ -24,10 +24,9 @@ from ...checks.moments import Crash
 from ...checks.nonfinite.bad_predictions import BadOutput
 from ...checks.nonfinite.bad_values import combined
 from ...checks.registry import faults, findings_at
-from ...fit.call import Call
 from ...fit.callback import guards_of, reporter_of
 from ...fit.context import running
-from ...fit.wrapping import around, around_each, by_name
+from ...fit.wrapping import Call, around, around_each, by_name
 from ..moments.crashes import explain
 
 # %% ../../../../nbs/core/guard/patches/predicting.ipynb #47044958

@@ -25,11 +25,18 @@ from fastcore.xtras import join_path_file
 from ...base.files import replacing
 from ...base.upstream import state_metadata
 from ...checks.files.pickling import ExportFailed
-from ...fit.call import with_entry
 from ...fit.callback import reporter_of
 from ...fit.context import running
 from ...fit.files import note_saved
-from ...fit.wrapping import Method, around, by_name, defaults_of, intercepted, own_classes_unwrapped
+from fastai_guard._core.fit.wrapping import (
+    Method,
+    around,
+    by_name,
+    defaults_of,
+    intercepted,
+    own_classes_unwrapped,
+    with_entry,
+)
 from ..moments.crashes import explain
 from ...items.preparation import preparation
 from ...state.callbacks import own_cbs

@@ -18,16 +18,15 @@ from fastai.callback.training import GradientClip
 from fastai.learner import Learner
 from fastcore.basics import first, ifnone
 
-from ...base.errors import could_not
+from ...base.errors import could_not, is_numerical
 from ...base.findings import Finding, fact_of, noted
 from ...base.signals import uninterrupted
 from ...base.upstream import run_epochs, unwrap
-from ...base.wording import is_numerical
 from ...checks.learning.outcome import MOSTLY_DEAD
 from ...checks.learning.progress import FIRST_BATCHES, STAYED_UP, LossLog, first_level, has_blown_up
+from ...fit.context import Watcher
 from ...fit.events import Phase, before_callbacks
 from ...fit.replay import replay
-from ...fit.watcher import Watcher
 from ..divergence.stopping import DivergenceWatcher
 from ..divergence.trend import TrendWatcher
 from .rate import RateWatcher, next_time, still_to_rise

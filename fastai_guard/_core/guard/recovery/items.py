@@ -16,7 +16,6 @@ import torch
 from fastai.data.load import DataLoader
 from torch.utils.data import get_worker_info
 
-from ...base.origins import is_fastais, is_users
 from fastai_guard._core.base.upstream import (
     ITERATED_DATASET,
     NEXT_KEYS,
@@ -24,9 +23,11 @@ from fastai_guard._core.base.upstream import (
     LoaderIterator,
     StreamFetcher,
     WorkerError,
+    is_fastais,
+    is_users,
 )
 from ...checks.data.bad_items import bad_items, by_kind, may_be_an_item, problems_near
-from ...fit.watcher import Watcher
+from ...fit.context import Watcher
 from ...fit.wrapping import Method, around
 from .cutting import fewest_rows
 from .left_out import LeftOutWatcher

@@ -9,8 +9,8 @@ __all__ = ['MOST_LEFT_OUT', 'UNKNOWN', 'LeftOutWatcher']
 from collections.abc import Iterable
 
 from ...base.findings import Finding, noted
+from ...fit.context import Watcher
 from ...fit.events import Phase, before_callbacks
-from ...fit.watcher import Watcher
 from ...items.positions import present_source
 from ...items.sources import Source
 

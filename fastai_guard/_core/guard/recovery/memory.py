@@ -20,15 +20,14 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from ...base.errors import is_out_of_memory
 from ...base.findings import Finding
-from ...base.origins import is_users
 from ...base.tensors import map_leaves, map_tensors, tensors_in
-from ...base.upstream import after_backward_pass, hook_tables, unwrap
-from ...base.wording import is_out_of_memory
+from ...base.upstream import after_backward_pass, hook_tables, is_users, unwrap
 from ...checks.crashes.resources import free_activations
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.replay import remember_forward
-from ...fit.watcher import Watcher
 from ...fit.wrapping import intercepted
 from .cutting import can_cut, fewest_rows, n_rows
 from .second_try import SecondTryWatcher

@@ -13,9 +13,9 @@ import numpy as np
 from fastai.callback.schedule import ParamScheduler
 from fastai.learner import Learner
 
-from ...fit.call import Call
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
-from ...fit.watcher import Watcher
+from ...fit.wrapping import Call
 from ...state.generators import no_draws
 from ...state.optimizers import hyper_tables
 

@@ -14,13 +14,13 @@ import torch
 from fastai.callback.core import CancelBatchException
 from fastcore.basics import first
 
+from ...base.errors import is_out_of_memory
 from ...base.findings import Finding, GuardError, listed, warning
 from ...base.tensors import map_tensors, plain, tensors_in
-from ...base.wording import is_out_of_memory
 from ...checks.moments import Batch, Crash
 from ...checks.registry import findings_at
+from ...fit.context import Watcher
 from ...fit.events import Phase, before_callbacks
-from ...fit.watcher import Watcher
 from .cutting import can_cut, fewest_rows, n_rows
 from .left_out import LeftOutWatcher
 from .second_try import SecondTryWatcher

@@ -8,10 +8,10 @@ __all__ = ['SecondTryWatcher']
 # %% ../../../../nbs/core/guard/recovery/second_try.ipynb #cc922f83
 from ...base.tensors import plain, tensors_in
 from ...base.upstream import times_written
+from ...fit.context import Watcher
 from ...fit.events import Phase, before_callbacks
 from ...fit.replay import shaping_cbs
-from ...fit.watcher import Watcher
-from ..batches.skipping import SkipWatcher
+from ..batches.screening import SkipWatcher
 from .rate import RateWatcher
 from ...state import network
 from ...state.generators import global_generators

@@ -20,11 +20,10 @@ from ...base.errors import could_not
 from ...base.findings import Finding
 from ...base.tensors import stored
 from ...checks.nonfinite.overflow import with_huge_input
+from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks
 from ...fit.replay import Batch, replay
-from ...fit.watcher import Watcher
-from ..batches.screening import scale_of, scaler_of
-from ..batches.skipping import SkipWatcher
+from ..batches.screening import SkipWatcher, scale_of, scaler_of
 from ..divergence.trend import TrendWatcher, loss_limit
 
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #68c21b1f
