@@ -26,6 +26,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--faults", default="", help="a regular expression for the faults' names or codes")
     parser.add_argument("--only", choices=["recipes", "faults"], help="run one half of the scorecard")
     parser.add_argument("--seeds", type=int, default=3, help="for each recipe; a fault runs at the first")
+    parser.add_argument("--follow", type=int, default=4, help="paste each fault's fix in so many of its recipes")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--recover", action="store_true", help="run the recipes with GuardCB(recover=True) as well")
     parser.add_argument("--verbose", action="store_true", help="print what the guard said in each run")
@@ -54,7 +55,11 @@ def score_recipes(stocks: list[Stock], args: argparse.Namespace) -> dict[str, li
 def score_faults(recipes: list[str], args: argparse.Namespace) -> list[Verdict]:
     chosen = [key for key, fault in FAULTS.items() if re.search(args.faults, f"{key} {fault.codes[0]}")]
     traits = dict(zip(recipes, run_all(traits_of, [(recipe,) for recipe in recipes], args.processes), strict=True))
-    jobs = [(key, recipe) for key in chosen for recipe in recipes if FAULTS[key].applies(traits[recipe])]
+    jobs = []
+    for key in chosen:
+        fitting = [recipe for recipe in recipes if FAULTS[key].applies(traits[recipe])]
+        followed = {len(fitting) * n // args.follow for n in range(args.follow)}  # evenly spread over the kinds
+        jobs += [(key, recipe, n in followed) for n, recipe in enumerate(fitting)]
     return run_all(run_fault, jobs, args.processes)
 
 

@@ -19,7 +19,7 @@ from fastai.callback.mixup import MixHandler, MixUp
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation, ShortEpochCallback
 from fastai.data.transforms import IntToFloatTensor, Normalize
-from fastai.layers import sigmoid_range
+from fastai.layers import SigmoidRange
 from fastai.learner import Learner
 from fasttransform import ItemTransform, Pipeline
 from PIL import Image
@@ -41,16 +41,19 @@ class Fault:
     codes: list[str]  # the first is the one that it is counted under; any of them is right
     applies: Callable[[Traits], bool]
     inject: Inject
+    curable: bool = True  # False for a fault that is faked, and so would come back after any fix
 
 
 FAULTS: dict[str, Fault] = {}
 
 
-def fault(codes: str, applies: Callable[[Traits], bool] = lambda _: True) -> Callable[[Inject], Inject]:
+def fault(
+    codes: str, applies: Callable[[Traits], bool] = lambda _: True, curable: bool = True
+) -> Callable[[Inject], Inject]:
     "Declare a fault. Its docstring is its name in the scorecard."
 
     def declare(inject: Inject) -> Inject:
-        FAULTS[inject.__name__] = Fault(inject.__doc__, codes.split(), applies, inject)
+        FAULTS[inject.__name__] = Fault(inject.__doc__, codes.split(), applies, inject, curable)
         return inject
 
     return declare
@@ -63,7 +66,11 @@ def end_with(run: Run, last_step: Callable[[Tensor], Any]) -> Learner:
         return (last_step(output[0]), *output[1:]) if isinstance(output, tuple) else last_step(output)
 
     learn = run.build()
-    learn.model.register_forward_hook(change)
+    layers = getattr(learn.model, "layers", learn.model)
+    if isinstance(last_step, nn.Module) and type(layers) is nn.Sequential:
+        layers.append(last_step)
+    else:  # as in a `forward`, which no pasted line can edit
+        learn.model.register_forward_hook(change)
     return learn
 
 
@@ -77,14 +84,14 @@ def class_axis(run: Run) -> int:
 @fault("output-mismatch", lambda t: t.loss == "cross-entropy")
 def softmax(run: Run) -> None:
     "A softmax before cross-entropy"
-    end_with(run, lambda scores: scores.softmax(class_axis(run)))
+    end_with(run, nn.Softmax(class_axis(run)))
     run.fit(1)
 
 
 @fault("output-mismatch", lambda t: t.loss == "BCE with logits")
 def sigmoid(run: Run) -> None:
     "A sigmoid before BCE with logits"
-    end_with(run, torch.sigmoid)
+    end_with(run, nn.Sigmoid())
     run.fit(1)
 
 
@@ -162,7 +169,7 @@ def targets_beyond_y_range(run: Run) -> None:
 def narrow_sigmoid_range(run: Run) -> None:
     "A `sigmoid_range` that covers half of the targets"
     low, high = np.quantile(run.data.frame[run.data.targets].iloc[run.data.train], [0.25, 0.75]).tolist()
-    end_with(run, lambda pred: sigmoid_range(pred, low, high))
+    end_with(run, SigmoidRange(low, high))
     run.fit(1)
 
 
@@ -364,7 +371,7 @@ class DoubleTargets(ItemTransform):
         return (*batch[:-1], batch[-1].double())
 
 
-@fault("out-of-memory")
+@fault("out-of-memory", curable=False)
 def out_of_memory(run: Run) -> None:
     "The forward pass raises CUDA's out-of-memory error"
 

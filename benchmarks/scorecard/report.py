@@ -34,20 +34,28 @@ def false_alarms(outcomes: dict[str, list[Outcome]]) -> str:
     return table("False alarms", ("", "Recipe", "Seed", "What happened"), rows)
 
 
+def learnt(verdicts: list[Verdict]) -> str:
+    pasted = [verdict.learns for verdict in verdicts if verdict.learns is not None]
+    return f"{sum(pasted)} of {len(pasted)}" if pasted else "not pasted"
+
+
 def faults(verdicts: list[Verdict]) -> str:
     counted = [verdict for verdict in verdicts if verdict.named is not None]
     rows = []
     for key, runs in groupby(counted, lambda verdict: verdict.fault).items():
         codes = " or ".join(f"`{code}`" for code in FAULTS[key].codes)
-        rows.append((FAULTS[key].name, codes, len(runs), sum(run.named for run in runs)))
+        rows.append((FAULTS[key].name, codes, len(runs), sum(run.named for run in runs), learnt(runs)))
     named = sum(verdict.named for verdict in counted)
-    rows.append(("**All**", "", f"**{len(counted)}**", f"**{named} ({named / max(len(counted), 1):.1%})**"))
+    share = f"**{named} ({named / max(len(counted), 1):.1%})**"
+    rows.append(("**All**", "", f"**{len(counted)}**", share, f"**{learnt(counted)}**"))
     left_out = f"In {len(verdicts) - len(counted)} more runs the change did not produce the fault.\n"
-    return table("Faults", ("Fault", "Right code", "Recipes", "Named"), rows) + "\n" + left_out
+    header = "Fault", "Right code", "Recipes", "Named", "Learns after the fix"
+    return table("Faults", header, rows) + "\n" + left_out
 
 
 def misses(verdicts: list[Verdict]) -> str:
-    groups = groupby([v for v in verdicts if v.named is False], lambda v: (v.fault, v.summary))
+    missed = [v for v in verdicts if False in (v.named, v.learns)]
+    groups = groupby(missed, lambda v: (v.fault, "named, but not learnt after the fix" if v.named else v.summary))
     rows = [
         (FAULTS[key].name, summary, ", ".join(f"`{verdict.recipe}`" for verdict in runs))
         for (key, summary), runs in groups.items()

@@ -1,5 +1,6 @@
 "Runs the recipes, with and without each fault, and judges what the guard said."
 
+import importlib
 import io
 import warnings
 from collections.abc import Iterator
@@ -91,6 +92,7 @@ class Verdict:
     named: bool | None  # None where the change had no effect
     summary: str = ""
     said: tuple[str, ...] = ()
+    learns: bool | None = None  # once the fix has been pasted; None where it was not
 
 
 def wrongly_named(run: Run, findings: list[Any]) -> list[str]:
@@ -105,8 +107,21 @@ def wrongly_named(run: Run, findings: list[Any]) -> list[str]:
     return sorted(names - set(map(str, right)))
 
 
+def learns_after(fix: str, run: Run) -> tuple[bool | None, tuple[str, ...]]:
+    "Paste `fix` as a user would. Returns whether the model then learns, or None if it is no code, and what was said."
+    try:
+        code = compile(fix or "?", "<fix>", "exec")
+    except SyntaxError:
+        return None, ()
+    try:
+        exec(code, vars(importlib.import_module("fastai.vision.all")) | {"learn": run.learn})
+        return run.learns(), tuple(f"after the fix: {finding}" for finding in run.learn.guard.findings)
+    except Exception as error:
+        return False, (f"after the fix: {error!r}",)
+
+
 @quiet()
-def run_fault(fault: str, recipe: str) -> Verdict:
+def run_fault(fault: str, recipe: str, follow: bool = False) -> Verdict:
     run, raised, crash = Run(RECIPES[recipe], 0, guard), [], []
     try:
         FAULTS[fault].inject(run)
@@ -120,4 +135,7 @@ def run_fault(fault: str, recipe: str) -> Verdict:
     if wrongly_named(run, right):
         return Verdict(fault, recipe, False, "it names an item that is not at fault", said)
     codes = [*dict.fromkeys(finding.code for finding in findings), *(type(e).__name__ for e in crash if not raised)]
-    return Verdict(fault, recipe, bool(right), ", ".join(f"`{code}`" for code in codes) or "no finding", said)
+    summary = ", ".join(f"`{code}`" for code in codes) or "no finding"
+    can_follow = follow and right and run.data.valid and FAULTS[fault].curable
+    learns, later = learns_after(right[0].fix, run) if can_follow else (None, ())
+    return Verdict(fault, recipe, bool(right), summary, said + later, learns)

@@ -20,12 +20,12 @@ from torch import Tensor, nn
 
 from fastai_guard._core.checks.loss.kinds import (
     LossKind,
+    activation_needed,
     class_axis,
     head_of,
     is_users_loss,
     loss_kind,
     option_code,
-    takes_probabilities,
     with_outputs,
 )
 from .loss.last_step import last_step, step_name
@@ -144,5 +144,5 @@ def same_loss(learn: Learner, task: LossKind, pred: Tensor, y: Tensor) -> Propos
 # %% ../../../nbs/core/checks/proposals.ipynb #d2088118
 def loss_for(learn: Learner, kind: LossKind | None, task: LossKind, pred: Tensor, y: Tensor) -> Proposal:
     "How to make a loss of `kind` suit `task`."
-    is_right = kind == task and (not takes_probabilities(learn) or step_name(last_step(pred)) == "Sigmoid")
+    is_right = kind == task and activation_needed(learn) in ("", step_name(last_step(pred)))
     return (same_loss if is_right else usual_loss)(learn, task, pred, y)
