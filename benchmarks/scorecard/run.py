@@ -40,12 +40,10 @@ class Run:
         self.recipe.schedule(self.learn or self.build(), epochs or self.recipe.epochs, lr or self.recipe.lr)
 
     def learns(self) -> bool:
-        "Whether a short fit ends with no finding, and with a lower validation loss than the untrained weights have."
+        "Whether a short fit ends with a lower validation loss than the untrained weights have."
         learn = self.learn
         learn.guard.findings.clear()
         self.fit(min(self.recipe.epochs, math.ceil(STEPS_TO_LEARN / len(learn.dls.train))))
-        if learn.guard.findings:
-            return False
         learn.remove_cbs([TrackerCallback])  # `validate` fails under one that watches a metric
         trained, now = learn.validate()[0], learn.model.state_dict()
         fitting = {name: t for name, t in self.untrained.items() if name in now and t.shape == now[name].shape}

@@ -115,9 +115,16 @@ def learns_after(fix: str, run: Run) -> tuple[bool | None, tuple[str, ...]]:
         return None, ()
     try:
         exec(code, vars(importlib.import_module("fastai.vision.all")) | {"learn": run.learn})
-        return run.learns(), tuple(f"after the fix: {finding}" for finding in run.learn.guard.findings)
+        learns = run.learns()
     except Exception as error:
         return False, (f"after the fix: {error!r}",)
+    if said := tuple(f"after the fix: {finding}" for finding in run.learn.guard.findings):
+        return False, said
+    if learns:
+        return True, ()
+    sound = Run(run.recipe, 0, guard)
+    sound.build()
+    return False if sound.learns() else None, ()  # so short a fit says nothing if the sound recipe fails it too
 
 
 @quiet()
@@ -137,5 +144,5 @@ def run_fault(fault: str, recipe: str, follow: bool = False) -> Verdict:
     codes = [*dict.fromkeys(finding.code for finding in findings), *(type(e).__name__ for e in crash if not raised)]
     summary = ", ".join(f"`{code}`" for code in codes) or "no finding"
     can_follow = follow and right and run.data.valid and FAULTS[fault].curable
-    learns, later = learns_after(right[0].fix, run) if can_follow else (None, ())
+    learns, later = learns_after(findings[0].fix, run) if can_follow else (None, ())
     return Verdict(fault, recipe, bool(right), summary, said + later, learns)
