@@ -23,7 +23,7 @@ from ..base.tensors import is_finite, map_tensors, tensors_in
 from .loss.calls import CallLog, LossComputed, criteria
 from .loss.last_step import output_bounds
 from .loss.targets import TargetsSeen, targets_of
-from .metrics.early import run_metrics
+from .metrics.early import easy_batch, run_metrics
 from .metrics.mismatch import Scored, is_out_of_resources
 from .moments import Crash, Moment
 from .proposals import Proposal
@@ -61,8 +61,8 @@ def _after_prediction(learn: Learner, reporter: Reporter) -> list[Finding]:
         torch.autograd.grad(learn.loss, [t for t in tensors_in(learn.pred) if t.requires_grad], allow_unused=True)
     (running_mean := AvgSmoothLoss()).reset()
     running_mean.accumulate(learn)
-    if isinstance(learn.pred, Tensor):  # any other is for a callback to prepare
-        learn.pred = learn.pred.detach()
+    if easy := easy_batch(learn.pred, learn.y):  # it has every class, as the validation set will
+        learn.pred, learn.yb = easy[0].detach(), easy[1:]
         found += findings_at(run_metrics(learn, bounds), reporter)
     return found
 
@@ -142,7 +142,7 @@ AnyFault = TypeVar("AnyFault", bound=Fault)
 
 def with_tried_fix(at: Moment, reporter: Reporter, finding: AnyFault) -> AnyFault | Finding:
     "`finding`, with the first of its proposals that cures the learner."
-    if not isinstance(finding, Finding) or finding.code not in CODES_WITH_TRIALS:
+    if not isinstance(finding, Finding) or not (finding.code in CODES_WITH_TRIALS or isinstance(finding.fix, Proposal)):
         return finding
     learn, fix = at.learn, finding.fix
     if not (isinstance(fix, Proposal) and fix.lines) or Ranks(learn).size > 1:

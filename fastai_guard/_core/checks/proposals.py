@@ -10,7 +10,6 @@ __all__ = ['Proposal', 'layer_code', 'new_activation', 'new_head', 'new_targets'
 import re
 from functools import partial
 
-import torch.nn.functional as F
 from fastai.callback.mixup import MixHandler
 from fastai.layers import SigmoidRange
 from fastai.learner import Learner
@@ -105,21 +104,24 @@ _USUAL = {
 }
 
 
+def _axis_argument(task: LossKind, pred: Tensor, y: Tensor) -> list[str]:
+    return ["axis=1"] if task == "classes" and pred.ndim > 2 and class_axis(pred, y) == 1 else []
+
+
 def usual_loss(learn: Learner, task: LossKind, pred: Tensor, y: Tensor) -> Proposal:
     "How to change to the usual loss for `task`."
     names = _USUAL[task].split()
     if is_users_loss(learn):
         return Proposal(otherwise=f"In your loss, compare the model's raw scores with the targets by {names[0]}()")
-    axis = ["axis=1"] if task == "classes" and pred.ndim > 2 and class_axis(pred, y) == 1 else []
-    return Proposal(*(new_loss(learn, task, name, *axis) for name in names))
+    return Proposal(*(new_loss(learn, task, name, *_axis_argument(task, pred, y)) for name in names))
 
 # %% ../../../nbs/core/checks/proposals.ipynb #11e879b3
 _HAVE_FLAT_VERSIONS = {
-    F.cross_entropy: nn.CrossEntropyLoss,
-    F.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
-    F.binary_cross_entropy: nn.BCELoss,
-    F.mse_loss: nn.MSELoss,
-    F.l1_loss: nn.L1Loss,
+    "cross_entropy": "CrossEntropyLoss",
+    "binary_cross_entropy_with_logits": "BCEWithLogitsLoss",
+    "binary_cross_entropy": "BCELoss",
+    "mse_loss": "MSELoss",
+    "l1_loss": "L1Loss",
 }
 
 
@@ -128,13 +130,9 @@ def same_loss(learn: Learner, task: LossKind, pred: Tensor, y: Tensor) -> Propos
     loss, axis = network.users_loss(learn), class_axis(pred, y)
     moved = axis and pred.ndim > 2 and (axis - getattr(loss, "axis", 1)) % pred.ndim
     lines = [f"learn.loss_func.axis = {axis}"] if moved and isinstance(loss, BaseLoss) else []
-    for function, cls in _HAVE_FLAT_VERSIONS.items():
-        if loss is function or type(loss) is cls:
-            lines += [
-                new_loss(
-                    learn, loss_kind(loss), f"{cls.__name__}Flat", *(["axis=1"] if axis == 1 < pred.ndim - 1 else [])
-                )
-            ]
+    name = _HAVE_FLAT_VERSIONS.get(getattr(loss, "__name__", ""), type(loss).__name__)
+    if name in _HAVE_FLAT_VERSIONS.values() and loss_kind(loss):
+        lines.append(new_loss(learn, task, f"{name}Flat", *_axis_argument(task, pred, y)))
     shaped, typed = (".squeeze(1)", ".long()") if task == "classes" else (".view_as(cb.pred)", ".float()")
     has_shape = y.ndim < pred.ndim if task == "classes" else y.shape == pred.shape
     targets = new_targets(learn, f"y{'' if has_shape else shaped}{typed}")

@@ -119,7 +119,7 @@ class Source:
     def drop_advice(self, items: Items, query: str, listing: str = "") -> str:
         "How to remove `items` from the data that this loader and its siblings were built from."
         if self.split == "test" and self.n_items == 1:  # as in `predict`, where dropping it would leave nothing
-            return "Correct this item, or give it in the form that the training items have."
+            return "Give this item in the form that the training items have."
         return drop_advice(items, self.siblings.values() or [self.loader], query, listing)
 
     @contextmanager

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.distributions import constraints
 
 from ...base.errors import Wording, complaint, says, scopes_with
-from ...base.findings import Finding, counted, fatal, listed
+from ...base.findings import Finding, counted, fatal, listed, noted
 from ...base.tensors import is_finite
 from .scene import Scene, scene_of
 from ..loss.crashes import misfit_in_loss
-from ..loss.kinds import option_code
+from ..loss.kinds import data_kind, is_binary, option_code
 from ..loss.labels import Labels, out_of_range
 from ..moments import Crash
 from ..nonfinite.bad_values import bad_data
@@ -148,7 +148,10 @@ def _label(scene: Scene, labels: Tensor) -> Finding | None:
         return None
     named = says(scene.error, Wording.NAMED_INDEX)
     bad = labels == int(named[1]) if named else out_of_bounds(labels, scores.shape[1])
-    return out_of_range(scene.learn, Labels(labels, bad, scores.shape[1])) if bad.any() else None
+    finding = out_of_range(learn := scene.learn, Labels(labels, bad, scores.shape[1])) if bad.any() else None
+    if finding and scores.shape[1] == 1 and is_binary(labels) and not data_kind(learn):  # one output for yes or no
+        return noted(finding, fix=Proposal(*usual_loss(learn, "binary", scores, labels).lines, otherwise=finding.fix))
+    return finding
 
 # %% ../../../../nbs/core/checks/crashes/explanations.ipynb #3abac6eb
 def _embedding_index(scene: Scene, indices: Tensor) -> Finding | None:

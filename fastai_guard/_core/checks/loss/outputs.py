@@ -204,5 +204,7 @@ def cannot_decode(at: Predicting) -> Iterator[Finding]:
         "output-mismatch",
         fact,
         "the label that it returns is meaningless, and its probabilities are raw scores",
+        "the guard has not tried this fix",
         fix=f"{fix}  # for predictions; the trained weights stay as they are",
+        tried=False,
     )

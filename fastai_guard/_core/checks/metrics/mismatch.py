@@ -37,11 +37,11 @@ from ...base.upstream import is_fastais, memory_address, unpartial
 from ..loss.calls import TorchCall, crossed, memory_from
 from fastai_guard._core.checks.loss.kinds import (
     AS_CLASSES,
+    activation_needed,
     is_binary,
     is_whole,
     label_axis,
     loss_kind,
-    takes_probabilities,
 )
 from ..loss.last_step import Bounds
 from ..loss.targets import class_names, whole_number_column
@@ -92,10 +92,10 @@ def _wrapped(function: Any, pred: Tensor, y: Tensor) -> str:
     if name != "log_loss" and not {"y_score", "y_prob", "y_proba"} & set(inspect.signature(function).parameters):
         options = "" if axis is not None else ", thresh=0.5" if is_binary(y) else ", is_class=False"
         return f"skm_to_fastai({name}{options})"
-    activation = "Sigmoid" if axis is None else "BinarySoftmax" if pred.shape[axis] == 2 else "Softmax"
+    activation = "sigmoid" if axis is None else "binarysoftmax" if pred.shape[axis] == 2 else "softmax"
     if name == "roc_auc_score" and axis is not None:
-        return "RocAuc()" if activation == "Softmax" else "RocAucBinary()"
-    return f"skm_to_fastai({name}, activation=ActivationType.{activation}, flatten=False)"
+        return "RocAuc()" if activation == "softmax" else "RocAucBinary()"
+    return f"skm_to_fastai({name}, activation={activation!r}, flatten=False)"
 
 # %% ../../../../nbs/core/checks/metrics/mismatch.ipynb #a7d6b5a3
 _MULTI = {"f1_score": "F1Score", "precision_score": "Precision", "recall_score": "Recall", "roc_auc_score": "RocAuc"}
@@ -127,16 +127,14 @@ def _replacement(learn: Learner, metric: Metric, pred: Tensor, y: Tensor, is_pro
         "]" if len(learn.metrics) == 1 else f" if m.name == {metric.name!r} else m for m in learn.metrics]"
     )
     if type(metric) is AvgMetric and function.__module__.startswith("sklearn."):
-        line = swap.format(_wrapped(function, pred, y))
-        imports = [f"from sklearn.metrics import {metric.name}; ", "from fastai.metrics import ActivationType; "]
-        return Proposal("".join(each for each in imports if each.split()[-1][:-1] in line) + line)
+        return Proposal(f"from sklearn.metrics import {metric.name}; {swap.format(_wrapped(function, pred, y))}")
     if (
         vars(metric).get("kwargs", {}).get("average") == "binary"
         and (axis := label_axis(pred, y))
         and pred.shape[axis] > 2
     ):
         return Proposal(f"learn.metrics[{learn.metrics.index(metric)}].kwargs['average'] = 'macro'")
-    is_probability |= takes_probabilities(learn) or loss_kind(network.users_loss(learn)) == "numbers"
+    is_probability |= activation_needed(learn) == "Sigmoid" or loss_kind(network.users_loss(learn)) == "numbers"
     others = [*_other_forms(metric, pred, y), fitting_metric(pred, y, is_probability)]
     return Proposal(
         *(swap.format(other) for other in others if other and (other != metric.name or _option(metric, "axis", None)))

@@ -18,7 +18,6 @@ from ...base.findings import Finding, noted
 from ...base.reporter import Reporter
 from ...base.tensors import is_finite
 from ...checks.data.bad_items import failed_loaders
-from ...checks.fixing import with_tried_fix
 from ...checks.loss.outputs import Predicting
 from ...checks.moments import Crash
 from ...checks.nonfinite.bad_predictions import BadOutput
@@ -66,7 +65,6 @@ def _get_preds(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwarg
 def _predict(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     if guards := guards_of(learn):
         reporter = reporter_of(learn)
-        at = Predicting(learn)
-        found = (with_tried_fix(at, reporter, fault) for fault in faults(at, reporter))
+        found = faults(Predicting(learn), reporter)
         reporter.report(finding for finding in found if [finding] != guards[-1].findings[-1:])
     return stock(learn, *args, **kwargs)
