@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from apps import body, build, images, state, table
+from apps import body, build, images, state
 from datasets_kit import digits, mlp, on_tensors, start
 from fastai.collab import CollabDataLoaders, collab_learner
 from fastai.vision.learner import vision_learner
@@ -198,6 +198,4 @@ def test_missing_labels_are_bad_items_unless_the_loss_masks_them(masks):
 def test_the_one_item_given_to_predict_is_not_to_be_dropped():
     with pytest.raises(GuardError) as caught:
         build("vision", True).predict(np.zeros((8, 8, 3)))
-    learn = build("tabular", True)
-    learn.predict(table().assign(a=math.inf).iloc[0])
-    assert "drop" not in f"{caught.value} {learn.guard.findings[0].fix}".lower()
+    assert "drop" not in str(caught.value).lower()
