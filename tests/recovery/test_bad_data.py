@@ -200,3 +200,11 @@ def test_hidden_state_is_never_cut():
     with pytest.raises(torch.OutOfMemoryError):
         learn.fit(1)
     assert codes(learn) == {"out-of-memory"} and not repaired(learn)
+
+
+@pytest.mark.parametrize("row, is_told", [(5, False), (40, True)])
+def test_accumulated_gradients_that_are_lost_are_reported(row, is_told):
+    learn = make(xy=with_cell(math.nan, row), guard=RECOVER, cbs=[GradientAccumulation(64)])
+    learn.dls.train.shuffle = False
+    learn.fit(1)
+    assert ("cost the gradients" in learn.guard.findings[-1].message) == is_told

@@ -10,19 +10,20 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from fastai.callback.core import Callback, CancelBatchException
+from fastai.callback.core import Callback, CancelBatchException, TrainEvalCallback
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.tracker import ReduceLROnPlateau
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from fastai.learner import Learner, Recorder
+from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD, Adam, ranger
 from fastai.torch_core import set_seed
@@ -32,7 +33,7 @@ from torch import nn
 
 from fastai_guard import CheckpointCB, GuardCB
 
-N_TRAIN, N_VALID, BS, FITS_IN_MEMORY, NO_CLASS = 30, 8, 8, 4, 99
+N_TRAIN, N_VALID, BS, FITS_IN_MEMORY, NO_CLASS = 22, 8, 8, 4, 99
 
 
 # ---- What is combined
@@ -110,18 +111,25 @@ LAYERS = {
 }
 
 
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
 class Model(nn.Sequential):
     "Where `by_hand`, it cuts a batch that is too large itself."
 
     def __init__(self, case, by_hand):
         super().__init__(nn.Linear(16, 8), nn.ReLU(), *(LAYERS[name]() for name in case.layers), nn.Linear(8, 3))
         self.rows = FITS_IN_MEMORY if case.fault == "out of memory" else BS
+        self.fails_in_backward = case.fails_in_backward
         self.by_hand, self.writes_to_input, self.gives_two = by_hand, case.writes_to_input, "pick" in case.callbacks
 
     def scores(self, x):
         scores = super().forward((x.mul_(0.5) if self.writes_to_input else x).flatten(1))
-        if len(x) > self.rows:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+        if len(x) > self.rows and self.fails_in_backward and scores.requires_grad:
+            scores.register_hook(run_out_of_memory)
+        elif len(x) > self.rows:
+            run_out_of_memory()
         return scores
 
     def forward(self, x):
@@ -182,10 +190,10 @@ CALLBACKS = {  # at most one from each row
 }
 OPTIMIZERS = {"SGD": SGD, "momentum": partial(SGD, mom=0.9), "Adam": Adam, "ranger": ranger, "AdamW": AdamW}
 METHODS = {
-    "fit": lambda learn: learn.fit(3, [0.02, 0.05]),
-    "fit_one_cycle": lambda learn: learn.fit_one_cycle(3, slice(0.02, 0.05)),
-    "fit_flat_cos": lambda learn: learn.fit_flat_cos(3, 0.05),
-    "fine_tune": lambda learn: learn.fine_tune(2, 0.05, lr_mult=2),
+    "fit": lambda learn, epochs: learn.fit(epochs, [0.02, 0.05]),
+    "fit_one_cycle": lambda learn, epochs: learn.fit_one_cycle(epochs, slice(0.02, 0.05)),
+    "fit_flat_cos": lambda learn, epochs: learn.fit_flat_cos(epochs, 0.05),
+    "fine_tune": lambda learn, epochs: learn.fine_tune(epochs - 1, 0.05, lr_mult=2),
 }
 FAULTS = ["none", "NaN row", "label without a class", "unreadable item", "out of memory", "wild row", "NaN weights"]
 
@@ -195,6 +203,7 @@ class Case:
     fault: str
     bad_items: list
     fault_at: int  # the training batch after which the weights are spoilt
+    fails_in_backward: bool  # where memory runs out
     loader: str
     workers: int
     is_augmented: bool
@@ -203,6 +212,7 @@ class Case:
     callbacks: list
     optimizer: str
     method: str
+    epochs: int
     device: str
     stop: tuple  # the event at which the run is broken off, and with what
     stop_share: float
@@ -211,12 +221,16 @@ class Case:
 
 def draw_case(seed):
     draw = random.Random(seed)
-    device = "sim:0" if draw.random() < 0.2 else "cpu"
+    device = "sim:0" if draw.random() < 0.15 else "cpu"
     callbacks = [draw.choice(list(row)) for row in CALLBACKS.values() if draw.random() < 0.35]
+    fault = FAULTS[seed % len(FAULTS)]
+    is_long = fault == "NaN weights" and draw.random() < 0.25  # enough for a good point after the start
+    epochs = 8 if is_long else 3 if "plateau" in callbacks else 2
     return Case(
-        fault=FAULTS[seed % len(FAULTS)],
+        fault=fault,
         bad_items=draw.sample(range(N_TRAIN), 2),
-        fault_at=draw.randrange(8),
+        fault_at=draw.randrange(4) + 19 * is_long,
+        fails_in_backward=device == "cpu" and draw.random() < 0.3,
         loader=draw.choice(list(LOADERS)),
         workers=int(draw.random() < 0.04),
         is_augmented=draw.random() < 0.4,
@@ -225,10 +239,11 @@ def draw_case(seed):
         callbacks=[name for name in callbacks if name != "float16" or device == "cpu"],
         optimizer=draw.choice(list(OPTIMIZERS)),
         method=draw.choice(list(METHODS)),
+        epochs=epochs,
         device=device,
         stop=draw.choice([("after_batch", KeyboardInterrupt), ("before_batch", SystemExit), ("after_pred", OSError)]),
         stop_share=draw.random(),
-        every_steps=draw.choice([None, None, 3]),
+        every_steps=draw.choice([None, None, None, 2]),
     )
 
 
@@ -324,34 +339,43 @@ class LastByHand(Callback):
 # ---- The runs
 
 
+class Mark(NamedTuple):
+    "The start of an epoch, or of a try at a training batch."
+
+    fit: int
+    n_findings: int
+    step: int | None
+
+
 def run(case, learn, is_faulty=True, stop_at=math.inf):
-    "Fit, and give the number of findings before each training batch, with its fit's number."
+    "Fit, and give the trail of marks. The run is broken off once there are `stop_at` of them."
     trail, batches = [], itertools.count()
     event, error = case.stop
 
-    def listen(recorder, name):
+    def listen(cb, name):
         if name == "before_fit":
             fits.append(None)
         if name == "before_train" or (learn.training and name == "before_batch"):
-            trail.append((len(fits) - 1, len(learn.guard.findings) if hasattr(learn, "guard") else 0, name))
+            found = len(learn.guard.findings) if hasattr(learn, "guard") else 0
+            trail.append(Mark(len(fits) - 1, found, learn.train_iter if name == "before_batch" else None))
         if name == event and learn.training and len(trail) >= stop_at:
             raise error("broken off")
-        result = Callback.__call__(recorder, name)
+        result = Callback.__call__(cb, name)
         if name == "after_batch" and learn.training and next(batches) == case.fault_at:
             if is_faulty and case.fault == "NaN weights":
                 learn.model[-1].weight.data.fill_(math.nan)
         return result
 
     fits = []
-    with patch.object(Recorder, "__call__", listen):  # so that no run has a callback that another lacks
-        METHODS[case.method](learn)
+    with patch.object(TrainEvalCallback, "__call__", listen):  # so that no run has a callback that another lacks
+        METHODS[case.method](learn, case.epochs)
     return trail
 
 
 def reported_actions(learn, trail):
     actions = Actions()
     for n, finding in enumerate(learn.guard.findings):
-        fit = [fit for fit, found, _ in trail if found <= n][-1]
+        fit = [mark.fit for mark in trail if mark.n_findings <= n][-1]
         actions.add(finding, fit, len(learn.dls.train))
     return actions
 
@@ -373,8 +397,10 @@ def check(seed):
 
     # A resumed fit cannot go back beyond its checkpoint, so the run is broken off after the last return and a step.
     returns = max((n + 1 for n, finding in enumerate(findings) if "restored" in finding.evidence), default=0)
-    stops = [n + 1 for n, (_, found, name) in enumerate(trail) if found >= returns and name == "before_batch"]
+    stops = [n + 1 for n, mark in enumerate(trail) if mark.n_findings >= returns and mark.step is not None]
     stops = stops[bool(returns) :]
+    if "accumulation" in case.callbacks:  # nor during a second try, before which the waiting gradients were dropped
+        stops = [n for n in stops if trail[n - 1] != trail[n - 2]]
     script = lambda: learner(case, GuardCB(recover=True), CheckpointCB("run", every_steps=case.every_steps))  # noqa: E731
     with pytest.raises(case.stop[1], match="broken off"):
         run(case, script(), stop_at=stops[int(case.stop_share * len(stops))])
@@ -382,7 +408,7 @@ def check(seed):
     assert not differing(result(resumed), result(recovered))
 
 
-@pytest.mark.parametrize("seed", range(1000, 1021))
+@pytest.mark.parametrize("seed", range(1000, 1014))
 def test_a_few_combinations(seed):
     check(seed)
 

@@ -94,7 +94,7 @@ def _table_fix(bad: BadValues, items: Items | None, train: Table) -> str:
 # %% ../../../../nbs/core/checks/nonfinite/bad_values.ipynb #8459ebc4
 def _fix(source: Source, bad: BadValues, items: Items | None) -> str:
     train = table_of(source.siblings.get("training"))
-    if train is not None and bad.places and all(name in train.items for name in bad.places):
+    if train is not None and source.n_items != 1 and bad.places and all(name in train.items for name in bad.places):
         return _table_fix(bad, items, train)
     if items is None:
         return "Find the items with learn.check_data().bad_items, and drop them."

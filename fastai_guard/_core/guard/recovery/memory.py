@@ -49,14 +49,15 @@ def _join(sizes: list[int], *parts: Any) -> Tensor | None:
 MOST_DIFFERENCE = 0.01  # between the outputs of the two passes, as a share of their size
 
 
-def _without_activations(learn: Learner, run: Callable[[], Any], later: ExitStack, is_checked: bool) -> Any:
-    "`run()`, which the backward pass calls again. Closing `later` undoes that."
+def _without_activations(learn: Learner, run: Callable[[], Any], later: list[Any], is_checked: bool) -> Any:
+    "`run()`, which the backward pass calls again. The parts of a batch share `later`, the way back from that."
     go_to_start, output = remember_forward(learn), None
 
     def each_pass(on_device: Tensor) -> Any:  # its device is the one whose autocast is repeated
         if output is not None:
-            after_backward_pass(later.close)
-            later.callback(remember_forward(learn))
+            if not later:
+                later.append(remember_forward(learn))
+                after_backward_pass(lambda: later.pop()())
             go_to_start()
         return run()
 
@@ -82,7 +83,7 @@ def _kept_tensors(model: nn.Module) -> list[Tensor]:
 def forward_in_parts(learn: Learner, rows: int, is_checked: bool, forward: Callable[..., Any], *xb: Any) -> Any:
     "`forward(*xb)`, on at most `rows` rows at a time."
     parts = torch.arange(n_rows(xb), device="cpu").tensor_split(math.ceil(n_rows(xb) / rows))
-    before, outputs, later = _kept_tensors(learn.model), [], ExitStack()
+    before, outputs, later = _kept_tensors(learn.model), [], list[Any]()
 
     def run(part: Tensor) -> Any:
         with torch.compiler.set_stance("force_eager"):  # a compiler may pick another graph for the second pass
@@ -158,6 +159,7 @@ class MemoryWatcher(Watcher):
         self.rows[self.split] = size
         self.crash, self.news = error, self.finding()
         free_activations(error)
+        self.second_try.note_cause("out-of-memory")
         self.second_try.prepare()
         return True
 

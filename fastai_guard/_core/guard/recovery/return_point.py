@@ -12,6 +12,7 @@ from typing import IO
 from fastai.callback.progress import CSVLogger
 from fastai.learner import Learner
 
+from ...base.tensors import checksum
 from fastai_guard._core.checks.learning.progress import (
     FIRST_BATCHES,
     NEAR_CONSTANT,
@@ -24,9 +25,10 @@ from ...checks.learning.vitals import vitals
 from ...checks.moments import Batch
 from ...fit.context import Fit
 from ...fit.events import before_callbacks
-from ..divergence.rollback import RollbackWatcher
+from ..divergence.stopping import RollbackWatcher
 from .rate import RateWatcher
 from .wild_batches import WildBatchWatcher
+from ...state import network
 
 # %% ../../../../nbs/core/guard/recovery/return_point.ipynb #036977f3
 def _csv_files(learn: Learner) -> list[IO[str]]:
@@ -101,7 +103,14 @@ class ReturnPointWatcher(RollbackWatcher):
                 self.position = {name: vars(learn)[name] for name in ("epoch", "train_iter", "pct_train", "loss_func")}
                 self.logs = [(file, file.tell()) for file in _csv_files(learn)]
                 self.n_losses = len(self.trend.log.losses)
+                self.keep_gradients()
                 self.wild.forget()
+
+    def keep_gradients(self) -> None:
+        "Copy the gradients that are waiting for a step, if there are any. Accumulation runs across epochs."
+        live = {p: p.grad.detach() for p in network.parameters(self.learn).values() if p.grad is not None}
+        is_pending = bool(checksum(live.values(), network.model_device(self.learn)))
+        self.gradients = [(p, grad.to("cpu", copy=True)) for p, grad in live.items() if is_pending]
 
     def begin_return(self) -> None:
         "Restore the point now, and again when its epoch's training begins."
@@ -116,6 +125,8 @@ class ReturnPointWatcher(RollbackWatcher):
         assert self.copy
         self.copy.restore()
         self.fit.step.drop_gradients()
+        for parameter, values in self.gradients:
+            parameter.grad, self.fit.step.pending = values.to(parameter.device, copy=True), True
         vars(self.learn).update(self.position)
         self.trend.log.rewind(self.n_losses)
         for file, length in self.logs:

@@ -129,6 +129,7 @@ class RowFilter(Watcher):
 
     def remedy(self, finding: Finding) -> None:
         if self.learns_from(finding):
+            self.second_try.note_cause(finding.code)
             raise RunAgain
 
     def learns_from_crash(self, error: BaseException) -> bool:

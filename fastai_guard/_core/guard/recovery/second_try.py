@@ -6,6 +6,7 @@
 __all__ = ['SecondTryWatcher']
 
 # %% ../../../../nbs/core/guard/recovery/second_try.ipynb #cc922f83
+from ...base.findings import Finding
 from ...base.tensors import plain, tensors_in
 from ...base.upstream import times_written
 from ...fit.context import Watcher
@@ -25,6 +26,7 @@ class SecondTryWatcher(Watcher):
     order = Phase.FILTER
     skips: SkipWatcher
     rate: RateWatcher
+    lost_to = ""  # the code of a fault that has cost accumulated gradients
 
     @before_callbacks("before_batch")
     def remember(self) -> None:
@@ -34,6 +36,16 @@ class SecondTryWatcher(Watcher):
             mark.tables = [*map(vars, cbs), *hyper_tables(learn.opt)]  # the step has a mark for the model's own
             mark.generators += global_generators(network.devices(learn)).values()
         self.mark.set()
+
+    def note_cause(self, code: str) -> None:
+        "The present batch will run again because of the fault `code`."
+        if self.fit.step.pending and self.fit.step.stage == "backward":
+            self.lost_to = code
+
+    def finish(self) -> None:
+        if self.lost_to:
+            message = "The batch that first showed this was run again, which cost the gradients accumulated before it."
+            self.report(Finding(self.lost_to, "repaired", message))
 
     def prepare(self) -> None:
         "Make ready to run the present batch again."

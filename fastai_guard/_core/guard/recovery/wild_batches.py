@@ -19,6 +19,7 @@ from torch.nn.utils import get_total_norm
 from ...base.errors import could_not
 from ...base.findings import Finding
 from ...base.tensors import stored
+from ...checks.learning.progress import FIRST_BATCHES
 from ...checks.nonfinite.overflow import with_huge_input
 from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks
@@ -69,7 +70,10 @@ class WildBatchWatcher(Watcher):
         self.latest.append(Batch(self.learn.xb, self.learn.yb))
         if screen.answers and not screen.verdict.culprit and not screen.verdict.overflowed:
             self.pass_over_if_wild(*screen.answers)
-        if self.jump_at is None and losses and not screen.verdict.loss <= loss_limit(losses):
+        has_fallen = not losses or screen.verdict.loss <= min(
+            losses[:FIRST_BATCHES]
+        )  # the usual case, and quick to tell
+        if self.jump_at is None and not has_fallen and not screen.verdict.loss <= loss_limit(losses):
             self.jump_at, self.suspects = self.learn.pct_train, list(self.latest)
         elif len(self.suspects) < 3:  # the very first batch has nothing to jump from
             self.suspects.append(self.latest[-1])
