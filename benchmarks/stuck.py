@@ -211,7 +211,7 @@ def by_chance(seed: str, learn: Learner) -> tuple[str, str]:
 
     with learn.snapshot():
         learn.fit(1, cbs=Callback(after_loss=propose))
-    return "", "\n".join(change.code for change in random.Random(seed).choice(found))
+    return "", "\n".join(random.Random(seed).choice(found))
 
 
 class Result(NamedTuple):

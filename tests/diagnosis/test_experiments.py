@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import apps
 import fastai.tabular.all as fastai
 import pytest
 import torch
 import torch.nn.functional as F
-from datasets_kit import digits, mlp, on_rows, on_tensors, patients, start
+from datasets_kit import digits, mlp, on_rows, on_table, on_tensors, patient_table, patients, start
 from fixes_kit import follow
 from kit import differing, weights
 from torch import nn
@@ -84,12 +85,12 @@ def test_labels_that_have_nothing_to_do_with_the_inputs_get_no_false_cure():
     assert "tune_lr" not in str(finding) and "with a rate of 0.001: a validation loss" in finding.message
 
 
-@pytest.mark.parametrize("validates", [True, False])
-def test_a_learner_that_learns_costs_one_trial(validates):
+@pytest.mark.parametrize("validates, lr", [(True, 1e-3), (False, 1e-2)])
+def test_a_learner_that_learns_costs_one_trial(validates, lr):
     rows = list(zip(x, y, strict=True))
-    learn, batches = counted(lambda: on_rows(rows[:500], rows[500:] * validates, mlp(64, 10), F.cross_entropy))
+    learn, batches = counted(lambda: on_rows(rows[:500], rows[500:] * validates, mlp(64, 10), F.cross_entropy, lr=lr))
     report = learn.diagnose(budget=600)
-    assert not report and "The model learns" in str(report) and len(batches) <= 100
+    assert not report and "The model learns" in str(report) and len(batches) <= 150
 
 
 @pytest.mark.parametrize("guard", [True, False])
@@ -164,3 +165,22 @@ def test_a_fit_with_no_cause_of_its_own_leads_to_the_trials():
     learn = start(partial(classifier, inputs=torch.rand(640, 1).expand(-1, 64), labels=y % 2))
     learn.fit(13)
     assert [finding.fix.split()[0] for finding in learn.guard.findings] == ["learn.diagnose(budget=600)"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("app", ["vision", "unet", "tabular", "collab", "language_model", "text_classifier", "pytorch"])
+def test_the_trials_run_on_each_application(app):
+    learn = apps.build(app, lr=1e-8)
+    before = weights(learn)
+    report = learn.diagnose(budget=190)
+    assert {finding.code for finding in report} <= {"not-learning"} and not differing(before, weights(learn))
+    assert "a validation loss of" in str(report) and "it raised" not in str(report), report
+
+
+def test_an_exported_learner_keeps_the_scale_of_its_outputs():
+    df = patient_table()
+    learn = start(lambda: on_table(df.assign(progression=df.progression * 1e4 + 1e5)), guard=False)
+    (finding,) = learn.diagnose(budget=300)
+    follow(finding.fix, learn)
+    learn.export("model.pkl")
+    assert 5e4 < fastai.load_learner("model.pkl").predict(df.iloc[0])[2] < 2e5

@@ -4,11 +4,10 @@
 
 # %% auto #0
 __all__ = ['Plan', 'USUAL_SPREAD', 'FAR_APART', 'USUAL_WEIGHTS', 'MOST_DECAY', 'MOST_DROPOUT', 'SQUASHING', 'ADAPTIVE_RATES',
-           'PLAIN_RATES', 'SAME_RATE', 'ADAM', 'AFRESH', 'Change', 'words_of_plan', 'code_of_plan', 'plans']
+           'PLAIN_RATES', 'SAME_RATE', 'ADAM', 'AFRESH', 'words_of_plan', 'plans']
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #51ba6c67
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from fastai.learner import CastToTensor, Learner
 from torch import Tensor, nn
@@ -18,25 +17,13 @@ from ..base.tensors import plain
 from ..checks.proposals import layer_code
 from ..fit.replay import shaping_cbs
 
-# %% ../../../nbs/core/diagnosis/changes.ipynb #40c3fa35
-class Change(NamedTuple):
-    "One change to a learner."
-
-    words: str
-    code: str
-
-
-Plan = tuple[Change, ...]  # Changes that are tried together
+# %% ../../../nbs/core/diagnosis/changes.ipynb #05d063ba
+Plan = tuple[str, ...]  # Changes that are tried together
 
 
 def words_of_plan(plan: Plan) -> str:
     "What `plan` changes."
-    return " and ".join(change.words for change in plan)
-
-
-def code_of_plan(plan: Plan) -> str:
-    "The code that makes all the changes of `plan`."
-    return "\n".join(change.code for change in plan)
+    return " and ".join(change.rpartition("  # ")[2] for change in plan) or "no change"
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #201fe93c
 USUAL_SPREAD, FAR_APART = (0.05, 10), 5
@@ -55,26 +42,24 @@ def _odd_scale(values: object, name: str) -> list[str]:
     return [f"{mean:.5g}", f"{std:.3g}"] if std > 0 and not is_usual else []
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #764734f6
-def _scalings(learn: Learner) -> Iterator[Change]:
+def _scalings(learn: Learner) -> Iterator[str]:
     for n, x in enumerate(learn.xb):
         if scale := _odd_scale(x, f"xb[{n}]"):
             inputs = [f"(xb[{n}] - {scale[0]}) / {scale[1]}" if i == n else f"xb[{i}]" for i in range(len(learn.xb))]
-            code = f"learn.model.register_forward_pre_hook(lambda model, xb: ({', '.join(inputs)}))"
-            yield Change("scaled inputs", code)
+            yield f"learn.model.register_forward_pre_hook(lambda model, xb: ({', '.join(inputs)}))  # scaled inputs"
     if scale := _odd_scale(learn.y, "out"):
-        code = f"learn.model.register_forward_hook(lambda model, xb, out: out * {scale[1]} + {scale[0]})"
-        yield Change("outputs on the scale of the targets", code)
+        hook = f"lambda model, xb, out: out * {scale[1]} + {scale[0]}"
+        yield f"learn.model.register_forward_hook({hook})  # outputs on the scale of the targets"
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #62c92073
 USUAL_WEIGHTS = 1e-3, 6  # the largest value in a layer
 
 
-def _new_weights(words: str, layers: str) -> Change:
-    code = f"""for m in {layers}:
+def _new_weights(words: str, layers: str) -> str:
+    return f"""for m in {layers}:
     if hasattr(m, "reset_parameters") and requires_grad(m): m.reset_parameters()
     if isinstance(m, Embedding) and requires_grad(m): trunc_normal_(m.weight.data, std=0.01)
-learn.opt = None"""
-    return Change(f"new weights for {words}", code)
+learn.opt = None  # new weights for {words}"""
 
 
 def _has_odd_weights(module: nn.Module) -> bool:
@@ -90,14 +75,16 @@ def _layers(learn: Learner) -> dict[str, nn.Module]:
     return {layer_code(name): module for name, module in learn.model.named_modules()}
 
 
-def _suspects(learn: Learner) -> Iterator[Change]:
+def _suspects(learn: Learner) -> Iterator[str]:
     modules = _layers(learn)
     if learn.opt.hypers[-1].get("wd", 0) > MOST_DECAY:
-        yield Change("less weight decay", "learn.wd = 0.01")
-    if names := [
-        name for name, m in modules.items() if "Drop" in type(m).__name__ and vars(m).get("p", 0) > MOST_DROPOUT
+        yield "learn.wd = 0.01  # less weight decay"
+    if lines := [
+        f"{name}.p = 0.1"
+        for name, m in modules.items()
+        if "Drop" in type(m).__name__ and vars(m).get("p", 0) > MOST_DROPOUT
     ]:
-        yield Change("less dropout", "; ".join(f"{name}.p = 0.1" for name in names))
+        yield "; ".join(lines) + "  # less dropout"
     yield from _scalings(learn)
     if names := [name for name, module in modules.items() if _has_odd_weights(module)]:
         yield _new_weights(listed(names, 3), f"[{', '.join(names)}]")
@@ -106,19 +93,19 @@ def _suspects(learn: Learner) -> Iterator[Change]:
 SQUASHING = nn.Sigmoid, nn.Softmax, nn.Tanh
 
 
-def _parts(learn: Learner) -> Iterator[Change]:
+def _parts(learn: Learner) -> Iterator[str]:
     for name in dict.fromkeys(cb.name for cb in shaping_cbs(learn, users_too=True) if type(cb) is not CastToTensor):
-        yield Change(f"no callback {name!r}", f"learn.remove_cbs([cb for cb in learn.cbs if cb.name == {name!r}])")
+        yield f"learn.remove_cbs([cb for cb in learn.cbs if cb.name == {name!r}])  # no callback {name!r}"
     *others, (last, module) = _layers(learn).items()
     if isinstance(module, (nn.ReLU, *SQUASHING)):
-        yield Change("no activation at the end", f"{last} = nn.Identity()")
+        yield f"{last} = nn.Identity()  # no activation at the end"
     if lines := [f"{name} = nn.ReLU()" for name, module in others if isinstance(module, SQUASHING)]:
-        yield Change("ReLU between the layers", "; ".join(lines))
+        yield "; ".join(lines) + "  # ReLU between the layers"
 
 # %% ../../../nbs/core/diagnosis/changes.ipynb #f84602ed
 ADAPTIVE_RATES, PLAIN_RATES = (1e-2, 3e-2, 1e-3, 1e-4), (0.3, 1e-2, 3, 1e-3)  # the likeliest first
 SAME_RATE = 2  # times: a rate this close to the learner's own is no change
-ADAM = Change("Adam as the optimizer", "learn.opt_func, learn.opt, learn.lr = Adam, None, 0.01")
+ADAM = "learn.opt_func, learn.opt, learn.lr = Adam, None, 0.01  # plain Adam at a rate of 0.01"
 AFRESH = _new_weights("every layer", "learn.model.modules()")
 
 
@@ -126,7 +113,7 @@ def plans(learn: Learner, rate: float) -> list[Plan]:
     "What to try on `learn`, whose highest learning rate is `rate`, in order. Call it during a training batch."
     suspects = tuple(_suspects(learn))
     usual, second, *rarer = (
-        () if rate / SAME_RATE < lr < rate * SAME_RATE else (Change(f"a rate of {lr}", f"learn.lr = {lr}"),)
+        () if rate / SAME_RATE < lr < rate * SAME_RATE else (f"learn.lr = {lr}  # a rate of {lr}",)
         for lr in (ADAPTIVE_RATES if "eps" in learn.opt.hypers[-1] else PLAIN_RATES)
     )
     found = [*zip(suspects), usual, suspects + usual, second, *((part, *usual) for part in _parts(learn))]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHANCE', 'MOST_CHANCE', 'VALID_BATCHES', 'NEARLY', 'WELL', 'KEPT_BACK', 'FEWEST_CHANGES', 'STILL_FALLING',
-           'FEWEST_STEPS', 'SHARES', 'CLEARLY', 'Outcome', 'outcome_of', 'Search', 'experiments']
+           'FEWEST_STEPS', 'SHARES', 'WILD', 'CLEARLY', 'Outcome', 'outcome_of', 'Search', 'experiments']
 
 # %% ../../../nbs/core/diagnosis/experiments.ipynb #9d54b7b7
 import math
@@ -21,14 +21,14 @@ from ..base.tensors import map_tensors
 from ..checks.fixing import as_tried, paste
 from ..checks.learning.baseline import target_sample
 from ..checks.learning.progress import LEAST_GAIN
-from .changes import AFRESH, Plan, code_of_plan, plans, words_of_plan
+from .changes import AFRESH, Plan, plans, words_of_plan
 from ..fit.events import after_callbacks, before_callbacks
 from ..guard.moments.loss import LossWatcher
 from ..items.sources import length, loaders_of
 from ..trials.budget import Budget, TrialWatcher, one_cycle
 
 # %% ../../../nbs/core/diagnosis/experiments.ipynb #e7c1788e
-CHANCE, MOST_CHANCE = 10, 0.2
+CHANCE, MOST_CHANCE = 5, 0.2
 
 
 class Outcome(NamedTuple):
@@ -109,7 +109,7 @@ class Search:
 
     def run(self, plan: Plan, steps: int, one_batch: bool = False) -> Outcome:
         try:
-            paste(code_of_plan(plan), self.budget.learn)
+            paste("\n".join(plan), self.budget.learn)
             return _Experiment(self.budget, steps, one_batch).outcome()
         except Exception as error:
             self.budget.runner.snapshot.restore()
@@ -117,7 +117,7 @@ class Search:
 
     def attempt(self, plan: Plan, steps: int) -> None:
         self.outcomes[plan] = outcome = self.run(plan, steps)
-        self.notes.append(f"{steps} steps with {words_of_plan(plan) or 'no change'}: {outcome.text}")
+        self.notes.append(f"{steps} steps with {words_of_plan(plan)}: {outcome.text}")
 
     @property
     def best(self) -> Outcome:
@@ -161,8 +161,9 @@ def _find_cure(search: Search, candidates: Sequence[Plan], steps: int) -> tuple[
     return note, "learn.dls.show_batch()  # the inputs must differ; if they do, check the model's forward and the loss"
 
 # %% ../../../nbs/core/diagnosis/experiments.ipynb #a2dd72a8
-FEWEST_STEPS, SHARES = 40, 14  # of a short trial; the budget is cut into this many
-CLEARLY = 0.1  # a gain that needs no further trial
+FEWEST_STEPS, SHARES = 40, 15  # of a short trial; the budget is cut into this many
+WILD = 2  # times the first loss
+CLEARLY = 0.2  # a gain that needs no further trial, however the loss behaved
 
 
 def experiments(budget: Budget, reporter: Reporter) -> str:
@@ -172,16 +173,15 @@ def experiments(budget: Budget, reporter: Reporter) -> str:
     steps = max(FEWEST_STEPS, budget.steps_left // SHARES)
     if budget.steps_left < 2 * steps:
         return f"Not tried: training, which needs a budget of at least {2 * steps * budget.per_step + 1}."
-    trial = _Experiment(budget, 2 * steps)
+    trial = _Experiment(budget, first_steps := min(3 * steps, budget.steps_left))
     search = Search(budget, first := trial.outcome())
-    no_cure = first.gain < CLEARLY and _find_cure(search, trial.plans, steps)
+    was_wild = any(loss > WILD * abs(trial.losses[0]) for loss in trial.losses)
+    no_cure = first.gain <= (CLEARLY if was_wild else 0) and _find_cure(search, trial.plans, steps)
     cure = search.smallest()
-    after = search.outcomes[cure]
+    after, rate = search.outcomes[cure], f"a rate of {trial.rates.max():.3g}"
     if not no_cure and not cure:
-        return f"The model learns: a trial at a rate of {trial.rates.max():.3g} gave {after.text}."
-    fact = (
-        f"The model learns little or nothing: {2 * steps} steps at a rate of {trial.rates.max():.3g} gave {first.text}."
-    )
+        return f"The model learns: a trial at {rate} gave {after.text}."
+    fact = f"The model learns little or nothing: {first_steps} steps at {rate} gave {first.text}."
     finding = warning("not-learning", fact, *search.notes, loss=first.loss)
     if no_cure:
         finding = noted(finding, no_cure[0], fix=no_cure[1])
@@ -189,7 +189,7 @@ def experiments(budget: Budget, reporter: Reporter) -> str:
         finding.evidence.update(change=words_of_plan(cure), loss_after=after.loss)
         finding = as_tried(
             finding,
-            code_of_plan(cure),
+            "\n".join(cure),
             f"in training, and took the validation loss from {first.loss:.3g} to {after.loss:.3g}",
         )
     reporter.record([finding])

@@ -52,17 +52,15 @@ def _classes(seen: Tensor, classes: int, options: Mapping[str, Any]) -> Scorer:
     return lambda y: costs[labels(y)].sum() / weight[labels(y)].sum()
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #6391b0be
-def _binary(seen: Tensor, options: Mapping[str, Any]) -> Scorer:
-    pos_weight = torch.ones(1, device="cpu") if options.get("pos_weight") is None else options["pos_weight"].flatten()
-    share = seen.nanmean(0).clamp(1e-6, 1 - 1e-6)
-    logit = (pos_weight * share / (1 - share)).log()
-    return lambda y: F.binary_cross_entropy_with_logits(logit.expand_as(y), y, pos_weight=pos_weight)
-
-
 def _numbers(seen: Tensor, loss: Callable[[Tensor, Tensor], Tensor]) -> Scorer:
-    candidates = seen.nanmean(0), seen.nanmedian(0).values
-    best = min(candidates, key=lambda constant: loss(constant.expand_as(seen), seen).item())
+    best = min(seen.nanmean(0), seen.nanmedian(0).values, key=lambda guess: loss(guess.expand_as(seen), seen).item())
     return lambda y: loss(best.expand_as(y), y)
+
+
+def _binary(seen: Tensor, pos_weight: Tensor | None) -> Scorer:
+    weight = torch.ones(1, device="cpu") if pos_weight is None else pos_weight.flatten()
+    logit = seen.nanmean(0).logit(1e-6) + weight.log()
+    return lambda y: F.binary_cross_entropy_with_logits(logit.expand_as(y), y, pos_weight=weight)
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #e7f5233d
 class Baseline(NamedTuple):
@@ -82,7 +80,7 @@ class Baseline(NamedTuple):
         if loss_kind(self.func) == "classes":
             scorer = _classes(seen, self.classes, self.options)
         elif loss_kind(self.func) == "binary":
-            scorer = _binary(seen, self.options)
+            scorer = _binary(seen, self.options.get("pos_weight"))
         else:
             scorer = _numbers(seen, partial(self.func, **self.options))
         return np.array([scorer(batch).item() for batch in own])
