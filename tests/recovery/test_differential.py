@@ -358,9 +358,9 @@ def run(case, learn, is_faulty=True, stop_at=math.inf):
         if name == "before_train" or (learn.training and name == "before_batch"):
             found = len(learn.guard.findings) if hasattr(learn, "guard") else 0
             trail.append(Mark(len(fits) - 1, found, learn.train_iter if name == "before_batch" else None))
+        result = Callback.__call__(cb, name)
         if name == event and learn.training and len(trail) >= stop_at:
             raise error("broken off")
-        result = Callback.__call__(cb, name)
         if name == "after_batch" and learn.training and next(batches) == case.fault_at:
             if is_faulty and case.fault == "NaN weights":
                 learn.model[-1].weight.data.fill_(math.nan)
