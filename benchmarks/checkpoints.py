@@ -12,20 +12,24 @@ import tracemalloc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import pandas as pd
 import torch
+from data import image_learner, peak_bytes, table_learner, write_photos
 from fastai.callback.core import Callback
+from fastai.callback.training import ShortEpochCallback
 from fastai.data.transforms import RandomSplitter
 from fastai.learner import Learner
 from fastai.tabular.core import TabularPandas
 from fastai.tabular.learner import tabular_learner
 from fastcore.xtras import working_directory
 from models import Build, resnet, small
-from timing import quiet
+from timing import quiet, seconds
 
 from fastai_guard import CheckpointCB
 
@@ -78,21 +82,60 @@ def table() -> Iterator[Row]:
     yield f"One epoch of a table of {rows:,} rows", result, "1.2 times; 100 MB; 10 MB"
 
 
+def comparing(what: str, small: Learner, large: Learner) -> Iterator[Row]:
+    "What it costs to compare the items of `large`, which has ten times those of `small`. In wall time."
+
+    def fit(learn: Learner, *cbs: Callback) -> Callable[[], object]:
+        "Two batches of a new learner, so that the time of the others hides nothing."
+        short = ShortEpochCallback(1.5 / len(learn.dls.train), short_valid=True)
+        return partial(Learner(learn.dls, deepcopy(learn.model), learn.loss_func).fit, 1, cbs=[short, *cbs])
+
+    def measured(measure: Callable[[Callable[[], object]], float], learn: Learner) -> list[float]:
+        "What a first run adds, and the whole of its rerun."
+        with fresh_folder():
+            stock, first, rerun = (
+                measure(fit(learn, *cbs)) for cbs in ([], [CheckpointCB("run")], [CheckpointCB("run")])
+            )
+        return [first - stock, rerun]
+
+    epoch, items = (
+        seconds(partial(large.fit, 1)),
+        [sum(len(dl.dataset) for dl in each.dls.loaders) for each in (small, large)],
+    )
+    (_, few), (added, many) = (
+        np.median([measured(seconds, each) for _ in range(1 if QUICK else 5)], 0) for each in (small, large)
+    )
+    low, high = (measured(peak_bytes, each)[1] for each in (small, large))
+    what = f"{items[1]:,} {what}"
+    yield f"Time added to a first epoch, {what}", f"{added / epoch:.1%} of {epoch:.1f} s", "5%"
+    result = f"{many / epoch:.2f} of an epoch; {many / few:.1f} times that for a tenth of them"
+    yield f"The check on a rerun, {what}", result, "0.25; linear"
+    yield "Its peak memory for each added item", f"{(high - low) / (items[1] - items[0]):.0f} bytes", "100 bytes"
+
+
+def reruns() -> Iterator[Row]:
+    n_files, n_rows = (1000, 20_000) if QUICK else (10_000, 1_000_000)
+    with tempfile.TemporaryDirectory() as folder:
+        files = write_photos(Path(folder), n_files)
+        yield from comparing("image files", image_learner(files[: n_files // 10]), image_learner(files))
+    yield from comparing("rows of a table", table_learner(n_rows // 10), table_learner(n_rows))
+
+
 def long_runs() -> Iterator[Row]:
-    def seconds(fits: int, epochs: int, *cbs: Callback) -> float:
+    def timed(fits: int, epochs: int, *cbs: Callback) -> float:
         with fresh_folder():
             learn = small(5, cbs=cbs)
             with learn.no_bar(), learn.no_logging():
                 return sum(cpu_seconds(learn.fit, epochs) for _ in range(fits))
 
-    seconds(1, 1, CheckpointCB("run"))
+    timed(1, 1, CheckpointCB("run"))
     epochs, fits = (2, 1) if QUICK else (100, 10)
     sizes = {
         f"{10 * epochs:,} epochs against {epochs}": [(1, epochs), (1, 10 * epochs)],
         f"{10 * fits} fits against {fits}": [(fits, 1), (10 * fits, 1)],
     }
     for work, (few, many) in sizes.items():
-        short, long, stock = seconds(*few, CheckpointCB("run")), seconds(*many, CheckpointCB("run")), seconds(*many)
+        short, long, stock = timed(*few, CheckpointCB("run")), timed(*many, CheckpointCB("run")), timed(*many)
         result = f"{long / short:.1f} times as long, and {long / stock:.2f} times that without checkpoints"
         yield work, result, "11 times as long"
 
@@ -103,14 +146,14 @@ class Link:
 
 
 def chain() -> Iterator[Row]:
-    def seconds(*cbs: Callback) -> float:
+    def timed(*cbs: Callback) -> float:
         learn, link = small(5 if QUICK else 100, cbs=cbs), None
         for _ in range(1000):
             learn.model.chain = link = Link(link)
         return cpu_seconds(learn.fit, 2)
 
     with fresh_folder():
-        ratio, written = seconds(CheckpointCB("run")) / seconds(), len(megabytes("*.pth"))
+        ratio, written = timed(CheckpointCB("run")) / timed(), len(megabytes("*.pth"))
     result = f"{ratio:.2f} times the time" if written else "no checkpoint"
     yield "A model that holds a chain of 1,000 objects", result, "works"
 
@@ -180,7 +223,7 @@ def resuming() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (table, long_runs, chain, frozen, writing, resuming)}
+    sections = {f.__name__: f for f in (table, reruns, long_runs, chain, frozen, writing, resuming)}
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print("| Work | Result | Target |\n|---|---|---|")

@@ -124,6 +124,22 @@ def table(n_rows: int) -> None:
     row("What the checks on the data add to a fit, over one epoch", f"{(with_checks - without) / epoch:.1%}", "5%")
 
 
+def wide_table(n_columns: int) -> list[float]:
+    "The time that a guard adds to a short fit, and those of `diagnose` and `check_data`."
+    df = pd.DataFrame(np.random.default_rng(0).normal(size=(320, n_columns + 1)).astype("float32")).rename(columns=str)
+    table = TabularPandas(df, [Normalize], [], list(df.columns[1:]), "0", splits=EndSplitter()(df))
+    learn = tabular_learner(table.dataloaders(bs=32), layers=[16])
+    works = lambda: learn.fit(1), lambda: learn.fit(1, cbs=GuardCB()), learn.diagnose, learn.check_data
+    stock, guarded, *others = medians(3, *works)
+    return [guarded - stock, *others]
+
+
+def wide_tables(n_columns: int) -> None:
+    names = "What a guard adds to a fit", "`diagnose`", "`check_data`"
+    for name, few, many in zip(names, wide_table(n_columns // 4), wide_table(n_columns), strict=True):
+        row(f"{name}, on {n_columns:,} columns; on a quarter of them", f"{many:.2f} s; {few:.2f} s", "1 s; linear")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -132,3 +148,4 @@ if __name__ == "__main__":
     print("| Figure | Measured | Target |\n| --- | --- | --- |")
     images(int(FILES * fraction))
     table(int(ROWS * fraction))
+    wide_tables(max(8, int(2000 * fraction)))

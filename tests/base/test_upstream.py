@@ -52,8 +52,8 @@ def test_hooks_are_kept_in_tables_by_handle(kind):
 
 def test_a_transform_closes_over_a_function_without_a_name():
     function = partial(round, ndigits=1)
-    assert upstream.nameless_function(Transform(function)) is function
-    assert upstream.nameless_function(Transform(lambda x: x)) is None
+    assert upstream.function_of(Transform(function)) is function
+    assert upstream.function_of(Transform(named := lambda x: x)) is named
 
 
 def test_a_compiled_model_keeps_the_original():

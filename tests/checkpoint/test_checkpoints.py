@@ -158,7 +158,7 @@ def test_state_of_every_kind_and_the_trackers_carry_on():
         saving(*cbs, die(21), every_steps=1, **named).fit(9)
     for _ in range(2):
         cbs, named = options()
-        learn = saving(*cbs, seed=5, **named)
+        learn = saving(*cbs, seed=None, **named)
         learn.fit(9)
         assert (
             state(learn) == state(expected) and len(learn.recorder.values) == 5 and "cannot-restore" not in codes(learn)
@@ -285,7 +285,7 @@ def test_the_next_fold_is_refused(kind):
         return codes(learn)
 
     whole = torch.utils.data.TensorDataset(*data())
-    assert (fold(0, 0), fold(0, 1)) == (set(), {"fit-already-done"})
+    assert (fold(0, 0), fold(0, None)) == (set(), {"fit-already-done"})
     with fails_with("checkpoint-mismatch", "training split"):
         fold(64, 0)
 
@@ -364,8 +364,8 @@ def test_a_file_that_holds_code_is_not_run():
 def test_a_newer_version_is_refused():
     broken_off()
     file = "models/run/000000012.pth"
-    torch.save(torch.load(file) | {"version": 3}, file)
-    with fails_with("checkpoint-mismatch", "version 3", "Upgrade"):
+    torch.save(torch.load(file) | {"version": 4}, file)
+    with fails_with("checkpoint-mismatch", "version 4", "Upgrade"):
         saving().fit_one_cycle(3)
 
 

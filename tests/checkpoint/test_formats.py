@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.metrics import mae, mse
-from kit import codes, fails_with, make, weights
+from kit import codes, fails_with, finding, make, weights
 
 from checkpoint.released_runs import RECOVERED_RUNS, RUNS, fine_tune, small
 from fastai_guard import CheckpointCB
@@ -36,7 +36,15 @@ def test_a_released_run_resumes_and_is_then_passed_over(version, name, capsys):
         learn = RUNS[name](CheckpointCB("run"))
         assert_same_result(learn, expected)
         assert codes(learn) - codes(expected) <= {"fit-already-done"}
-    assert capsys.readouterr().out.count("epoch 1, after batch 3") == 1
+    said = capsys.readouterr().out
+    assert said.count("epoch 1, after batch 3") == 1
+    assert ("could not be compared: your own code" in said) == (version != "version-3")
+
+
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
+def test_an_old_finished_fit_says_what_could_not_be_compared(version):
+    shutil.copytree(DATA / version / "tabular", "models/run")
+    assert "could not be compared" in finding(RUNS["tabular"](CheckpointCB("run")), "fit-already-done").message
 
 
 @pytest.mark.parametrize("name", RECOVERED_RUNS)

@@ -4,6 +4,7 @@ import contextlib
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,18 +93,20 @@ def test_a_finished_fit_is_passed_over_only_if_unedited(edit):
 
 
 def test_a_small_tensor_that_was_drawn_comes_back():
-    first, second = (make(lambda: net(Constants()), seed=seed, cbs=[CheckpointCB("run")]) for seed in range(2))
+    first, second = (make(lambda: net(Constants()), seed=None, cbs=[CheckpointCB("run")]) for _ in range(2))
     first.fit(1), second.fit(1)
     assert second.model[4].noise.equal(first.model[4].noise)
 
 
-def test_weights_from_another_folder_are_other_weights():
-    for fold in "ab":
+def test_loaded_weights_are_known_by_their_values_and_not_by_their_file():
+    for fold, seed in [("a", 0), ("b", 1), ("copy", 0)]:
         Path("models", fold).mkdir(parents=True)
-        make().save(f"{fold}/best")
-    make().load("a/best").fit(1, cbs=CheckpointCB("run"))
-    with fails_with("checkpoint-mismatch", "b/best.pth"):
-        make().load("b/best").fit(1, cbs=CheckpointCB("run"))
+        make(seed=seed).save(f"{fold}/best")
+    make(seed=None).load("a/best").fit(1, cbs=CheckpointCB("run"))
+    with pytest.warns(match="fit-already-done"):
+        make(seed=None).load("copy/best").fit(1, cbs=CheckpointCB("run"))
+    with fails_with("checkpoint-mismatch", "starting weights"):
+        make(seed=None).load("b/best").fit(1, cbs=CheckpointCB("run"))
 
 
 def test_a_callback_added_to_a_fit_that_is_passed_over():
@@ -129,12 +132,12 @@ def test_start_epoch_is_no_change_of_callbacks():
     assert not codes(learn)
 
 
-def test_an_exported_learner_is_no_copy_of_the_run():
+def test_an_exported_learner_keeps_its_trained_weights():
     (learn := build("tabular")).fit(1, cbs=CheckpointCB("run"))
     learn.export()
     loaded = load_learner("export.pkl")
     loaded.dls = build("tabular").dls
-    with pytest.warns(match="fit-already-done"):
+    with fails_with("checkpoint-mismatch", "starting weights"):
         loaded.fit(1, cbs=CheckpointCB("run"))
 
 
@@ -158,7 +161,7 @@ def test_columns_in_another_order_are_named_in_a_rerun_and_a_load():
     )
 
 
-def test_a_fit_that_is_passed_over_says_when_its_items_were_only_counted():
+def fit_on_noise(draw):
     class Drawn(torch.utils.data.Dataset):
         def __init__(self):
             self.generator = torch.Generator()
@@ -167,10 +170,22 @@ def test_a_fit_that_is_passed_over_says_when_its_items_were_only_counted():
             return 64
 
         def __getitem__(self, n):
-            return torch.rand(64, generator=self.generator), n % 10
+            return draw(self.generator), n % 10
 
-    for _ in range(2):
-        learn = make()
-        learn.dls = DataLoaders(*(torch.utils.data.DataLoader(Drawn(), 32) for _ in range(2)))
-        learn.fit(1, cbs=CheckpointCB("run"))
-    assert finding(learn, "fit-already-done").message.count("only the number of items was compared") == 1
+    learn = make()
+    learn.dls = DataLoaders(*(torch.utils.data.DataLoader(Drawn(), 32) for _ in range(2)))
+    learn.fit(1, cbs=CheckpointCB("run"))
+    return codes(learn)
+
+
+def test_a_dataset_with_a_generator_of_its_own_is_compared():
+    assert [fit_on_noise(lambda own: torch.rand(64, generator=own)) for _ in range(2)] == [set(), {"fit-already-done"}]
+
+
+def test_items_that_cannot_be_compared_are_not_passed_over():
+    def draw(_):
+        return torch.tensor(np.random.default_rng().random(64, np.float32))
+
+    fit_on_noise(draw)
+    with fails_with("checkpoint-mismatch", "could not be compared"):
+        fit_on_noise(draw)

@@ -18,8 +18,7 @@ from fastai.data.core import TfmdDL, Transform
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy, error_rate
 from fastai.optimizer import Adam
-from fastai.torch_core import set_seed
-from kit import body_and_head, codes, fails_with, finding, make, net, raise_once, send_once
+from kit import body_and_head, codes, fails_with, finding, make, net, raise_once, send_once, unseed
 from torch import nn
 
 from checkpoint.test_checkpoints import files, saving
@@ -119,7 +118,7 @@ def test_an_unedited_script_without_a_seed_is_not_taken_for_an_edited_one(app, m
     recipe(app, expected)
     with pytest.raises(KeyError):
         recipe(app, build(app, True, [CheckpointCB("run"), raise_once("after_pred", 7, KeyError("a bug"))]))
-    monkeypatch.setattr("apps.set_seed", lambda _: set_seed(7))
+    monkeypatch.setattr("apps.set_seed", lambda _: unseed())
     for _ in range(2):
         learn = build(app, True, [CheckpointCB("run")])
         learn.dls.valid.one_batch() if app == "vision" else None  # as show_batch would
@@ -137,17 +136,16 @@ def test_a_transform_added_after_a_crash_is_named():
     assert "Noise" in finding(learn, "checkpoint-changed").message
 
 
-def test_a_partial_is_known_by_its_arguments_and_a_closure_by_its_name():
+def test_a_partial_is_known_by_its_arguments_and_a_closure_by_its_variables():
     def closure(gamma):
         return lambda pred, y: F.cross_entropy(pred, y) * gamma
 
     saving(loss_func=partial(F.cross_entropy, label_smoothing=0.1)).fit(1)
     with fails_with("checkpoint-mismatch", "label_smoothing=0.2"):
         saving(loss_func=partial(F.cross_entropy, label_smoothing=0.2)).fit(1)
-    for gamma in (1, 2):
-        learn = make(loss_func=closure(gamma), cbs=[CheckpointCB("other")])
-        learn.fit(1)
-    assert codes(learn) == {"fit-already-done"}
+    make(loss_func=closure(1), cbs=[CheckpointCB("other")]).fit(1)
+    with fails_with("checkpoint-mismatch", "loss.gamma: 1 in the checkpoint, 2 now"):
+        make(loss_func=closure(2), cbs=[CheckpointCB("other")]).fit(1)
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def test_frozen_weights_are_in_one_file_until_the_last():
     with fails_with("checkpoint-failed", constants.name):
         saving(model=lambda: net(Body())).fit(2)
     Path("away").rename(constants)
-    learn = make(lambda: net(Body()), cbs=[CheckpointCB("run", keep=1)], seed=1)
+    learn = make(lambda: net(Body()), cbs=[CheckpointCB("run", keep=1)], seed=None)
     learn.fit(2)
     assert state(learn) == state(expected) and not constants.exists()
     net(Body()).load_state_dict(torch.load("models/run/000000016.pth")["model"])

@@ -8,8 +8,8 @@ __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'Loader
            'LOADER_DEVICE', 'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'METRICS', 'SCALER_FIELDS',
            'FRAMEWORKS', 'hook_tables', 'buffer_table', 'state_metadata', 'unwrap', 'norms', 'flattened', 'copy_all',
            'plain_tensor_calls', 'sparse_values', 'saved_result', 'memory_address', 'times_written',
-           'nameless_function', 'has_stock_dispatch', 'set_batch', 'run_epochs', 'drop_batch', 'unpartial',
-           'is_fastais', 'is_users', 'package_of']
+           'dispatched_functions', 'function_of', 'has_stock_dispatch', 'set_batch', 'run_epochs', 'drop_batch',
+           'unpartial', 'is_fastais', 'is_users', 'package_of']
 
 # %% ../../../nbs/core/base/upstream.ipynb #7d8f379f
 import inspect
@@ -23,6 +23,7 @@ import torch
 from fastai.callback.core import CancelEpochException
 from fastai.learner import Learner
 from fastai.optimizer import Optimizer
+from fasttransform import Transform
 from torch import Tensor, nn
 from torch._utils import ExceptionWrapper
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
@@ -125,11 +126,18 @@ SCALER_FIELDS = {  # for a GradScaler's `state_dict`: the attribute in use, and 
 }
 
 # %% ../../../nbs/core/base/upstream.ipynb #59a8eae1
-def nameless_function(transform: Any) -> object:
-    "The `partial` or callable object that a plain `Transform` was made from, if it was."
-    methods = getattr(vars(transform).get("encodes"), "methods", ())
-    wrappers = [m.implementation for m in methods if m.implementation.__qualname__.endswith(".wrapped_enc")]
-    return inspect.getclosurevars(wrappers[0]).nonlocals["f"] if wrappers else None
+def dispatched_functions(table: Any) -> list[Any]:
+    "The functions behind a transform's `encodes`, `decodes` or `setups`. Anything else has none."
+    return [method.implementation for method in table.methods] if type(table).__module__.startswith("plum.") else []
+
+
+def function_of(transform: Any) -> Any:
+    "What a plain `Transform` was made from. Any other step stands for itself."
+    function, *_ = (type(transform) is Transform and dispatched_functions(vars(transform).get("encodes"))) or [
+        transform
+    ]
+    is_wrapper = inspect.isfunction(function) and function.__qualname__.endswith(".wrapped_enc")
+    return inspect.getclosurevars(function).nonlocals["f"] if is_wrapper else function
 
 # %% ../../../nbs/core/base/upstream.ipynb #5c14a052
 def has_stock_dispatch(learn: Learner) -> bool:

@@ -70,17 +70,14 @@ def _pass_over(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
         learn.loss_func.to(device)
     in_run.progress.note_prepared()
     _load(in_run, checkpoint, [edit for edit in in_run.differences if edit.group != "metrics"])
+    in_run.fit.call.actions = checkpoint.header["watchers"]
     if not checkpoint.header["finished"]:  # as the clean-up left them
         restore_hypers(learn.opt, hypers)
     message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
     fix = f"To train again from the start, use another name, or CheckpointCB({fname!r}, resume=False)."
-    unread = {
-        f"only the number of items was compared: {split['unread']}"
-        for split in in_run.setup["items"]
-        if split["unread"]
-    }
+    uncompared = checkpoint.header["uncompared"]
     in_run.report_on_files(
-        warning("fit-already-done", message, *sorted(unread), fix=fix, file=str(file), fit=run.standing.fit)
+        warning("fit-already-done", message, uncompared, fix=fix, file=str(file), fit=run.standing.fit)
     )
     changed = [d for d in among(in_run.differences, SHAPING) if d.name not in run.standing.accepted]
     if changed and run.fit_state is not FitState.BEHIND:
@@ -103,6 +100,8 @@ class ResumeWatcher(FitInRun):
         if self.passed_over:
             return _pass_over(self, checkpoint)
         say(f"Resuming from {shown(checkpoint.file)}: epoch {header['epoch']}, after batch {header['batch']}.")
+        if header["uncompared"]:
+            say(header["uncompared"])
         if changed := among(self.differences, WARNED):
             self.report_on_files(goes_on_with_changes(self.run.folder.path, str(self.options.fname), changed))
 

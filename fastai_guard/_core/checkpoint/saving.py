@@ -109,7 +109,7 @@ class SaveWatcher(Watcher):
         is_asked, interrupts.heard = bool(interrupts.deferred or interrupts.pending or interrupts.heard), False
         is_due, is_asked = _agree(self.fit, is_due, is_asked)
         if (is_due or is_asked) and self.step != self.writer.step:
-            self.writer.write(position, log_sizes(self.learn))
+            self.writer.write(position, log_sizes(self.learn), is_routine=not is_asked)
             self.last_written = time.monotonic()
         self.way_back.set(position)
         self.holding = self.ranks.size > 1

@@ -18,20 +18,21 @@ from ..base.errors import is_out_of_memory
 from ..base.findings import Finding, GuardError, fatal, listed
 from ..base.reporter import say
 from fastai_guard._core.checkpoint.compare.changes import (
+    STARTING,
     WARNED,
     Difference,
     among,
-    differences,
     follows_advice,
     readable_path,
     refusal,
     restarted,
 )
+from .compare.draws import weights_digest
 from .compare.identity import identify
 from .format.contents import FitSetup, LoadedCheckpoint
-from .migrations import version1
+from .migrations import version1, version2
 from .progress.changes import FitChanges
-from .run import Broken, Run, items_in_run, obstacles, runs, settle_number, setup_hash
+from .run import Broken, Run, obstacles, runs, settle_number, setup_hash
 from fastai_guard._core.checkpoint.store.folder import (
     Folder,
     lock,
@@ -43,6 +44,8 @@ from fastai_guard._core.checkpoint.store.folder import (
 )
 from ..fit.context import Fit, Watcher
 from ..fit.files import LOADED_FROM, SavedFiles, saved_files
+from ..items.fingerprint import fingerprint
+from ..items.sources import source_of
 from ..state import network
 
 # %% ../../../nbs/core/checkpoint/starting.ipynb #9807e754
@@ -104,13 +107,15 @@ def search(learn: Learner, run: Run, options: Options, present: FitSetup) -> Out
     "Look in the run's folder for the fit that is starting."
     folder = run.folder
     folder.refresh()
-    present = version1.comparable(present, [h for h in folder.headers.values() if h["fit"] >= run.standing.fit], learn)
-    if (saved := settle_number(run, present)) and (found := obstacles(run, saved, present)):
+    sources = list(map(source_of, learn.dls.loaders))
+    if old := [h for h in folder.headers.values() if h["fit"] >= run.standing.fit and h["uncompared"]]:
+        present = version1.comparable(version2.comparable(present, learn, run.loaded_from), old, learn)
+    if (saved := settle_number(run, present)) and (found := obstacles(run, saved, present, sources)):
         return None, [], _start_afresh_or_refuse(run, options, found)
     found = []
     if checkpoint := folder.newest(run.standing.fit):
         version1.complete_states(checkpoint.header, checkpoint.states, learn, run.resumes(checkpoint.header))
-        found = differences(checkpoint.header, present, run.trained)
+        found = run.differences(checkpoint.header, present, sources)
     return checkpoint, found, list(set_damaged_aside(folder))
 
 # %% ../../../nbs/core/checkpoint/starting.ipynb #1299e0da
@@ -133,13 +138,15 @@ class FitInRun(Watcher):
         except GuardError as error:
             raise fit.reporter.error(*error.findings) from None
         run = self.run
-        run.note_call(fit.call)
+        run.note_call(fit.call, weights_digest(learn) if run.call else [])
         if not (run.reached or run.broken):
             run.loaded_from = vars(learn).get(LOADED_FROM, "no file")
         self.progress = FitChanges(learn, [*network.parameters(learn).values(), learn.opt] if fit.ranks.rank else [])
         self.progress.trained |= run.trained
-        items = [items_in_run(run, loader) for loader in learn.dls.loaders[:2]]
-        self.setup = FitSetup(identity=self.identity(), items=items, settings=self.progress.settings)
+        items = [fingerprint(source_of(loader), self.progress.may_read_files) for loader in learn.dls.loaders[:2]]
+        files = saved_files.setdefault(learn, SavedFiles())
+        settings = self.progress.settings | ({} if files.has_loaded_another else self.progress.draws)
+        self.setup = FitSetup(identity=self.identity(), items=items, settings=settings, changed=list(run.changed))
         outcome = None if fit.ranks.rank else _lock_and_search(self, clears)
         (self.checkpoint, self.differences, findings), run.standing = fit.ranks.share((outcome, run.standing))
         self.report_on_files(*findings)
@@ -149,8 +156,7 @@ class FitInRun(Watcher):
 
     def identity(self) -> dict[str, object]:
         "The fit's identity, as the learner is now."
-        identity = identify(self.learn, self.fit.arguments, self.ranks.size)
-        return identity | {"weights loaded from": self.run.loaded_from}
+        return identify(self.learn, self.fit.arguments, self.ranks.size)
 
     def report_on_files(self, *findings: Finding) -> None:
         "Report `findings` about this run's files, with absolute paths in the evidence if the user gave the folder so."
@@ -163,6 +169,9 @@ class FitInRun(Watcher):
 
     def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         run = self.run
+        run.weights_left = None
+        with suppress(RuntimeError, MemoryError):  # the next fit then counts as a new one
+            run.weights_left = weights_digest(self.learn)
         if error is None:
             return run.note_finished()
         findings = error.findings if isinstance(error, GuardError) else []
@@ -172,6 +181,7 @@ class FitInRun(Watcher):
         with suppress(RuntimeError, MemoryError):
             self.progress.note_trained()
             run.trained |= self.progress.trained
+            run.changed |= self.progress.changed_settings()
             schedule = {key: value for key, value in self.setup["identity"].items() if key.startswith("schedule")}
             now: FitSetup = {**self.setup, "identity": self.identity() | schedule}
             raised = [[f.code, f.message, f.fix] for f in findings]
@@ -197,12 +207,17 @@ def _take_over(in_run: FitInRun) -> None:
         again = "this is what the fit raised in an earlier run; it was not run again"
         raise in_run.reporter.error(*(fatal(code, text, again, fix=fix) for code, text, fix in raised))
     vars(learn)[_FOLDERS] = tuple({*vars(learn).get(_FOLDERS, ()), _hash_of(run.folder.path)})
-    files = saved_files.setdefault(learn, SavedFiles())
+    files = saved_files[learn]
+    files.has_loaded_another = False
     files.of_this_fit = dict(checkpoint.header["saved_files"]) if checkpoint else {}
     files.of_an_earlier_run |= files.of_this_fit
     if checkpoint:
         identity, saved = in_run.setup["identity"], checkpoint.header["identity"]  # a live learner's own has moved on
         identity |= {key: saved[key] for key in identity if key in saved}
         in_run.progress.trained |= checkpoint.states[in_run.ranks.rank].trained
+        run.changed.update(checkpoint.header["changed"])
+        for path, setting in checkpoint.header["settings"].items():
+            if setting.group in STARTING or path == "generators" or path in run.changed:
+                in_run.setup["settings"][path] = setting
         if not checkpoint.header["finished"]:
-            run.standing.accepted |= {d.name: d.present for d in among(in_run.differences, WARNED)}
+            run.standing.accepted |= {d.name: d.digest or d.present for d in among(in_run.differences, WARNED)}

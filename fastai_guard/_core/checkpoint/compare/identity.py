@@ -17,9 +17,10 @@ from fastai.learner import Learner
 from fastai.optimizer import Lookahead
 from fastcore.foundation import L
 
+from ...base.digests import short_hash
 from ...base.tensors import describe, has_values
 from ...base.upstream import unpartial, unwrap
-from .settings import as_text
+from .texts import as_text
 from ...items.sources import length, source_of
 from ...state import network, optimizers
 from ...state.generators import no_draws
@@ -88,10 +89,12 @@ def _model(learn: Learner) -> dict[str, Any]:
 # %% ../../../../nbs/core/checkpoint/compare/identity.ipynb #98272a2f
 def identify(learn: Learner, arguments: dict[str, Any], processes: int) -> dict[str, Any]:
     "The identity of a fit with these `arguments`, as plain data, under the names that a message uses."
+    groups, names = optimizers.groups(learn.opt), {id(p): name for name, p in network.parameters(learn).items()}
     identity = _model(learn) | {
         "optimizer": optimizer_kind(learn),
         **_optimizer_options(learn),
-        "parameter groups": list(map(len, optimizers.groups(learn.opt))),
+        "parameter groups": list(map(len, groups)),
+        "parameter groups (members)": short_hash(str([[names.get(id(p)) for p in group] for group in groups])),
         "schedule (epochs)": arguments["n_epoch"],
         "schedule (start_epoch)": arguments.get("start_epoch", 0),
         **_schedule(learn, arguments),

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple, TypedDict
 
 from torch import Tensor
 
+from ...base.digests import stored_digest
 from ...base.errors import error_text
 from .packing import PlainState, unpack
-from ..migrations import version1
+from .setting import Setting
+from ..migrations import version1, version2
 from ..store import files
 from ..store.files import Damaged
 from ...items.fingerprint import Fingerprint
@@ -37,7 +39,8 @@ class FitSetup(TypedDict):
 
     identity: dict[str, Any]
     items: list[Fingerprint]
-    settings: dict[str, dict[str, str]]
+    settings: dict[str, Setting]
+    changed: list[str]  # The paths at which training has changed a setting, in this fit or an earlier one
 
 # %% ../../../../nbs/core/checkpoint/format/contents.ipynb #2da92a0e
 class ConstantsEntry(TypedDict):
@@ -57,6 +60,7 @@ class Header(Position, FitSetup):
     saved_files: dict[str, int]
     constants: ConstantsEntry | None
     watchers: dict[str, dict[str, Any]]
+    uncompared: str  # What a file of an earlier format does not know
 
 # %% ../../../../nbs/core/checkpoint/format/contents.ipynb #86079c9c
 @contextmanager
@@ -74,6 +78,8 @@ def read_header(file: Path) -> Header:
         if not 1 <= contents["version"] <= files.VERSION:
             raise files.TooNew(contents["version"])
         header = version1.upgraded_header(contents) if contents["version"] == 1 else json.loads(contents["run"])
+        header = version2.upgraded_header(header, contents["version"]) if contents["version"] < 3 else header
+        header["settings"] = {path: Setting(*entry) for path, entry in header["settings"].items()}
         if missing := Header.__annotations__.keys() - header.keys():
             raise KeyError(min(missing))
         return header
@@ -92,9 +98,12 @@ class LoadedCheckpoint(NamedTuple):
 def _constants(file: Path, header: Header) -> dict[str, Tensor]:
     if not header["constants"]:
         return {}
-    name = Path(header["constants"]["file"]).name
+    name, digests = Path(header["constants"]["file"]).name, header["constants"]["digests"]
     try:
-        return files.load(file.with_name(name))["tensors"]
+        tensors = files.load(file.with_name(name))["tensors"]
+        if any(path not in tensors or stored_digest(tensors[path]) != text for path, text in digests.items()):
+            raise Damaged("that file now holds other weights")
+        return tensors
     except (Damaged, files.Unreadable) as error:
         raise type(error)(f"its frozen weights are in {name}; {error}") from error
 

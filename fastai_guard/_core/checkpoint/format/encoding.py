@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Slot', 'PLAIN', 'NEW_GENERATORS', 'SEQUENCES', 'Node', 'ref_of', 'child_path', 'item_step', 'small_value', 'Location',
-           'Member', 'Encoder', 'sequence_kind']
+           'Encoder', 'sequence_kind']
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #c7bc5e83
 import random
@@ -109,16 +109,6 @@ class Location(NamedTuple):
     always: bool  # Whether all here is progress, as in an optimizer, and need not be compared with anything
     users: bool  # Whether it hangs on an object of the user's
 
-
-class Member(NamedTuple):
-    "One attribute or item."
-
-    owner: object
-    owner_path: str
-    name: object  # Its name, key or position
-    path: str
-    value: object
-
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #50e0e85a
 class Encoder:
     "Turns objects into nodes, and collects their tensors."
@@ -130,10 +120,9 @@ class Encoder:
         skip: Iterable[Any] = (),  # Objects to leave out
         earlier: dict[str, Node] | None = None,  # Nodes whose long lists are shared, where they have not changed
         progress: Container[str] = (),  # Paths that are known to have changed, and so need no digest
-        members: list[Member] | None = None,  # A list to add each attribute and item to
     ) -> None:
         self.home, self.data, self.skip, self.earlier = home, data or DataZone(()), set(map(id, skip)), earlier or {}
-        self.progress, self.members = progress, members
+        self.progress = progress
         self.roots: dict[str, Slot] = {}
         self.nodes: dict[str, Node] = {}
         self.arrays: dict[str, Tensor | np.ndarray] = {}  # the live values of the nodes that have any
@@ -210,16 +199,9 @@ def _without_node(encoder: Encoder, thing: Any, path: str, users: bool) -> Slot:
         encoder.unsavable[path] = thing
     return {"other": thing.__name__ if isinstance(thing, np.ufunc) else None}
 
-# %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #9e70db3f
-def _member(encoder: Encoder, owner: object, at: Location, name: object, step: str, value: object) -> Slot:
-    path = child_path(at.path, step)
-    if encoder.members is not None:
-        encoder.members.append(Member(owner, at.path, name, path, value))
-    return _slot(encoder, value, path, at)
-
-
-def _item_slots(encoder: Encoder, owner: object, at: Location, items: Iterable[Any]) -> list[Slot]:
-    return [_member(encoder, owner, at, n, f"[{n}]", item) for n, item in enumerate(items)]
+# %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #b6f19752
+def _item_slots(encoder: Encoder, at: Location, items: Iterable[Any]) -> list[Slot]:
+    return [_slot(encoder, item, child_path(at.path, f"[{n}]"), at) for n, item in enumerate(items)]
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #a720666a
 def _node(encoder: Encoder, thing: Any, kind: str, at: Location) -> Node:
@@ -249,7 +231,7 @@ def _object(encoder: Encoder, thing: object, at: Location) -> Node:
         encoder.unsavable[at.path] = type(thing)
     inside, unsaved = at._replace(users=users), BY_REFERENCE | MODULE_PLUMBING | scratch
     slots = {
-        name: _member(encoder, thing, inside, name, f".{name}", value)
+        name: _slot(encoder, value, child_path(at.path, f".{name}"), inside)
         for name, value in fields(thing).items()
         if name not in unsaved and name[:2] != "__"
     }
@@ -294,7 +276,7 @@ def _container(encoder: Encoder, thing: Any, at: Location) -> Node:
     items = thing.items if type(thing) is L else thing
     if not is_state(items, at.zone):
         values = (items.values() if isinstance(items, dict) else items) if has_parts(items, at.zone) else ()
-        slots = _item_slots(encoder, thing, at, values)
+        slots = _item_slots(encoder, at, values)
         return {"parts": {str(n): slot for n, slot in enumerate(slots) if ref_of(slot)}}
     if isinstance(thing, dict):
         return _dict(encoder, thing, at)
@@ -305,7 +287,7 @@ def _container(encoder: Encoder, thing: Any, at: Location) -> Node:
 def _dict(encoder: Encoder, thing: dict, at: Location) -> Node:
     pairs = []
     for n, (key, value) in enumerate(thing.items()):
-        slot = _member(encoder, thing, at, key, item_step(key, n), value)
+        slot = _slot(encoder, value, child_path(at.path, item_step(key, n)), at)
         pairs.append((_slot(encoder, key, f"{at.path}<{n}>", at), slot))
     factory = getattr(thing.default_factory, "__name__", None) if isinstance(thing, defaultdict) else None
     return {"pairs": pairs, "kind": type(thing).__name__, "factory": factory}
@@ -324,7 +306,7 @@ def _sequence(encoder: Encoder, owner: object, items: Any, at: Location) -> Node
         with suppress(RuntimeError, TypeError), torch.no_grad():  # they may be on several devices
             encoder.arrays[at.path] = log = stored(torch.stack(items))
             return {"log": None if at.path in encoder.progress else stored_digest(log), "beside_model": not log.is_cpu}
-    return {"items": _item_slots(encoder, owner, at, items)}
+    return {"items": _item_slots(encoder, at, items)}
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #aabcd608
 def _tensor(encoder: Encoder, t: Tensor, at: Location) -> Node:

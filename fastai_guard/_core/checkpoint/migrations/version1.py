@@ -25,9 +25,10 @@ from ...base.upstream import METRICS, SCALER_FIELDS, is_users, unwrap
 from ..compare.attributes import working_values
 from ..format.encoding import Slot, child_path, ref_of
 from ..format.packing import Packed, PlainState
+from .version2 import collections_of, spaced
 from ..progress.parts import metric_parts
-from ...items.fingerprint import fetched, per_row, sampled, spaced
-from ...items.sources import length
+from ...items.fingerprint import sampled
+from ...items.sources import source_of
 from ...state.callbacks import OwnCallback
 from ...state.objects import fields
 
@@ -166,11 +167,9 @@ def _array_essence(array: Any, most: int) -> Any:
 
 
 def _split(loader: Any) -> str:
-    dataset = getattr(loader, "dataset", loader)
-    n, chosen = length(dataset) or 0, sampled(fields(loader).get("batch_sampler"))
-    rows = list(per_row(dataset, n)) or [fetched(dataset, n)]
-    text = json.dumps([_essence(collection, _ROWS) for collection in (*rows, chosen)])
-    return f"{len(chosen) or n} rows, hash {short_hash(text, 10)}"
+    source, chosen = source_of(loader), sampled(fields(loader).get("batch_sampler"))
+    text = json.dumps([_essence(collection, _ROWS) for collection in (*collections_of(source), chosen)])
+    return f"{len(chosen) or source.n_items} rows, hash {short_hash(text, 10)}"
 
 # %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #45d4d282
 def _layer_options(learn: Learner) -> Iterator[tuple[str, Any]]:

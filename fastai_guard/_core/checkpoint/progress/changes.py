@@ -11,7 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from fastai.learner import Learner
 
-from ..compare.settings import looks_typed, read_settings, small_constants
+from ..compare.draws import draws
+from ..compare.reading import Reader
+from ..compare.settings import read_settings
 from ..format.encoding import Encoder, Node, Slot, child_path, item_step
 from ..format.packing import PlainState
 from .parts import Parts
@@ -41,15 +43,28 @@ def changed_paths(before: dict[str, Node], after: dict[str, Node]) -> Iterator[s
         if "always" not in node and before.get(path) != node:
             yield from _changes_in(path, before[path], node) if path in before else [path]
 
+# %% ../../../../nbs/core/checkpoint/progress/changes.ipynb #1f4f5777
+def _drawn_paths(encoder: Encoder, reader: Reader) -> set[str]:
+    drawn = set(map(id, reader.drawn.values()))
+    return {
+        path
+        for path, t in encoder.arrays.items()
+        if path.startswith(("model.", "loss.", "loader "))
+        and id(t) in drawn
+        or path.startswith(("model.", "loss."))
+        and id(t) not in reader.met
+    }
+
 # %% ../../../../nbs/core/checkpoint/progress/changes.ipynb #73da51a9
 class FitChanges:
     "Keeps track of what one fit has changed. Make it when the fit starts."
 
     def __init__(self, learn: Learner, skip: Sequence[object] = ()) -> None:
         self.learn, self.parts, self.skip = learn, Parts(learn), skip
-        named = self.parts.all()
-        encoder = self.parts.encode(named, skip, members=[])
-        self.settings, self.trained = read_settings(learn, named, encoder)
+        reader, encoder = read_settings(self.parts), self.parts.encode(self.parts.all(), skip)
+        self.settings, self.may_read_files = reader.settings, reader.may_read_files
+        self.draws = draws(learn, reader.drawn)
+        self.trained = _drawn_paths(encoder, reader)
         self.baseline, self.prepared = encoder.nodes, set[str]()
         self.data_order = PlainState({}, {}, {}, self.trained, self.prepared)
 
@@ -87,11 +102,7 @@ class FitChanges:
                     values.copy() if isinstance(values, np.ndarray) else values.detach().to("cpu", copy=True)
                 )
 
-    def unchanged_settings(self) -> dict[str, dict[str, str]]:
-        "The settings, without those that the fit has changed."
-        now, start = small_constants(self.learn), self.settings["model"]
-        typed = {path for path, text in now.items() if start.get(path) == text and looks_typed(text)}
-        changed = self.trained | self.prepared | ({path for path in start if path.startswith("learn.model")} - typed)
-        return {
-            group: {p: text for p, text in texts.items() if p not in changed} for group, texts in self.settings.items()
-        }
+    def changed_settings(self) -> set[str]:
+        "The paths of the settings that the fit has changed, added or removed."
+        start, now = self.settings, read_settings(self.parts).settings
+        return {p for p in start | now if p not in start or p not in now or start[p][1:3] != now[p][1:3]}

@@ -59,7 +59,7 @@ class Parts:
 
     def __init__(self, learn: Learner) -> None:
         self.learn, self.loss, self.loaders = learn, network.users_loss(learn), list(learn.dls.loaders)
-        self.datasets = DataZone(datasets(learn))
+        self.cbs, self.datasets = list(learn.cbs), DataZone(datasets(learn))
 
     def data(self) -> dict[str, Any]:
         "The parts that decide which batches come next."

@@ -21,7 +21,7 @@ from ...base.errors import Wording, error_text, says
 from ...base.files import replacing
 
 # %% ../../../../nbs/core/checkpoint/store/files.ipynb #2b2da8e0
-FORMAT, VERSION = "fastai_guard checkpoint", 2
+FORMAT, VERSION = "fastai_guard checkpoint", 3
 
 
 class Damaged(Exception):

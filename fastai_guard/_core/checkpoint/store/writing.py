@@ -126,7 +126,7 @@ class Writer:
     def __init__(self, in_run: FitInRun) -> None:
         self.in_run, self.fit, self.learn, self.run = in_run, in_run.fit, in_run.learn, in_run.run
         self.step = self.first_step = self.run.standing.step  # of the latest attempt; of the fit's start
-        self.constants, self.built = None, Built()
+        self.constants, self.built, self.has_written = None, Built(), False
         if checkpoint := in_run.checkpoint:
             self.step, self.constants = checkpoint.header["step"], checkpoint.header["constants"]
         self.built.note(self.learn, {})
@@ -153,8 +153,8 @@ class Writer:
         names = nonfinite({name: t for name, t in network.weights(learn).items() if name not in self.on_purpose})
         return names + [name for name, part in parts.items() if nonfinite(dict(enumerate(tensors_in(part))))]
 
-    def write(self, position: Position, logs: LogSizes) -> None:
-        "Write the learner as it is now as the checkpoint of `position`, or warn."
+    def write(self, position: Position, logs: LogSizes, is_routine: bool = False) -> None:
+        "Write the learner as it is now as the checkpoint of `position`, or warn. A routine one reads no setting again."
         ranks, problem, own, findings = self.fit.ranks, None, dict[str, Any](), list[Finding]()
         self.step, no_room = position["step"], f"Free some memory, or some space in {shown(self.run.folder.path)}."
         try:
@@ -162,6 +162,9 @@ class Writer:
                 fix = "" if self.fit.reporter.guards else "Add GuardCB(), which skips bad batches and rolls back."
                 problem = f"{listed(broken, 3)} is not finite", fix
             else:
+                if not (is_routine and self.has_written):
+                    self.run.changed |= self.in_run.progress.changed_settings()
+                self.has_written = True
                 own, model, findings = _own_contents(self, position)
         except Exception as error:
             problem = error_text(error), no_room
@@ -218,7 +221,9 @@ def _write_file(writer: Writer, position: Position, **contents: object) -> None:
         **position,
         identity=in_run.setup["identity"],
         items=in_run.setup["items"],
-        settings=in_run.progress.unchanged_settings(),
+        settings=in_run.setup["settings"],
+        changed=sorted(run.changed),
+        uncompared="",
         fit=standing.fit,
         abandoned=sorted(standing.abandoned.items()),
         untrained=dict(standing.untrained),

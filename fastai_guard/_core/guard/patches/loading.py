@@ -30,7 +30,8 @@ from ...checks.registry import faults
 from ...checks.setup import freezing
 from ...fit.callback import guards_of, reporter_of
 from ...fit.context import running
-from ...fit.files import note_loaded
+from ...fit.files import note_loaded, own_files
+from ...fit.loaded import loading
 from ...fit.wrapping import around_each, intercepted, replaced
 from ..moments.crashes import explain
 from .saving import NOTE
@@ -80,7 +81,8 @@ def _weights_watched(learn: Learner, file: object, module: nn.Module, code: str)
     file = learn.path / learn.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
     listener, reporter = _WeightsListener(learn, file, module, code), reporter_of(learn)
     is_on = reporter.guards and reporter.wants("load-mismatch")
-    with intercepted(module, "load_state_dict", listener) if is_on else nullcontext():
+    watched = intercepted(module, "load_state_dict", listener) if is_on else nullcontext()
+    with watched, loading(is_a_source=str(file) not in own_files.get(learn, ())):
         yield
     reporter.report(note_loaded(learn, file))
     if listener.saved:
@@ -147,3 +149,9 @@ def _load_encoder(stock: Callable[..., Any], learn: Learner, /, file: object, *a
     code = "learn.model[0].module" if hasattr(encoder, "module") else "learn.model[0]"
     with _weights_watched(learn, file, getattr(encoder, "module", encoder), code):
         return stock(learn, file, *args, **kwargs)
+
+# %% ../../../../nbs/core/guard/patches/loading.ipynb #56382848
+@around_each("load_pretrained", only=is_fastais)
+def _load_pretrained(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with loading(is_a_source=True):
+        return stock(*args, **kwargs)
