@@ -82,7 +82,20 @@ class WritesWhatItUses(nn.Module):
         return x * (self.scale.clone() if self.clones() else self.scale)
 
 
+class LargeQueue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.zeros(2000, 32))
+
+    def forward(self, x):
+        result = (x + self.queue[:5].mean(0)).square()
+        if self.training:
+            self.queue.copy_(torch.cat([x.detach(), self.queue])[:2000])
+        return result
+
+
 LAYERS = {
+    "large buffer": lambda: around(LargeQueue()),
     "Python's generator": lambda: around(Apply(lambda x: x * random.random())),
     "NumPy's generator": lambda: around(Apply(lambda x: x * torch.from_numpy(np.random.rand(*x.shape) > 0.5))),
     "own torch generator": lambda: around(with_own(torch.Generator(), lambda g, size: torch.rand(size, generator=g))),
@@ -107,6 +120,12 @@ def test_a_buffer_that_the_gradient_reads():
         return around(WritesWhatItUses(clones=lambda: len(built) > 1))  # by hand, the second part would overwrite it
 
     assert_like_parts_by_hand(layers)
+
+
+def test_a_lazy_layer_that_the_whole_batch_never_reached():
+    learn = make(lambda: nn.Sequential(Limit(16), *around(nn.LazyLinear(32), nn.Dropout())), guard=RECOVER, dl=SMALL)
+    learn.fit(1)
+    assert repaired(learn) == {"out-of-memory"}
 
 
 def test_a_loss_that_couples_rows():

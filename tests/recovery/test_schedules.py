@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from fastai.callback.core import Callback
 from fastai.callback.schedule import ParamScheduler, SchedNo, combine_scheds
 from fastai.callback.tracker import ReduceLROnPlateau
 from fastai.callback.training import ShortEpochCallback
+from fastai.learner import Learner, Recorder
 from fastai.optimizer import SGD
-from kit import AdamW, body_and_head, make
+from kit import AdamW, body_and_head, differing, make, weights
 
+from fastai_guard import CheckpointCB
 from recovery.test_recovery import RECOVER, plain
 
 
@@ -90,3 +93,15 @@ def test_fine_tune_ends_with_one_rate(steps):
     np.testing.assert_allclose(learn.recorder.lrs, np.array(stock.recorder.lrs) * float(rate) / 0.1, rtol=0.05)
     learn.fit(1, 0.1)
     assert set(learn.recorder.lrs) == {0.1}
+
+
+def test_a_rerun_that_passes_over_the_frozen_fit_keeps_its_lowered_rate():
+    def script(name, *steps):
+        learn = learner(CheckpointCB(name))
+        with patch.object(Recorder, "after_step", wrecks(*steps).after_step.__func__, create=True):
+            learn.fine_tune(2, 0.1)
+        return learn
+
+    with patch.object(Learner, "unfreeze", side_effect=SystemExit), pytest.raises(SystemExit):
+        script("broken", 2)
+    assert not differing(weights(script("broken")), weights(script("whole", 2)))

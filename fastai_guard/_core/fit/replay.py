@@ -58,8 +58,7 @@ def _remember_variables(function: Any) -> Iterator[Callable[[], object]]:
 # %% ../../../nbs/core/fit/replay.ipynb #ee14d8e3
 def remember_forward(learn: Learner, functions: Sequence[Any] = ()) -> Callable[[], object]:
     "A function that undoes what the model, and `functions`, do from now on."
-    planned = running[id(learn)].step.mark if id(learn) in running else None  # it may know which large tensors change
-    mark = ModelMark(learn, planned if planned and not planned.trials.pending else None, draws=True)
+    mark = ModelMark(learn, draws=True)
     mark.generators += global_generators(network.devices(learn)).values()
     mark.set()
     functions = [*functions, *{getattr(type(module), "forward", None) for module in learn.model.modules()}]

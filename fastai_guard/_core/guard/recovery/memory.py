@@ -61,6 +61,9 @@ def _without_activations(learn: Learner, run: Callable[[], Any], later: list[Any
             go_to_start()
         return run()
 
+    if is_checked:  # a lazy layer draws its weights in its first pass alone
+        run()
+        go_to_start()
     with set_checkpoint_early_stop(False):
         on_device = next(learn.model.parameters()).new_empty(0)
         output = checkpoint(each_pass, on_device, use_reentrant=False, preserve_rng_state=False)
