@@ -11,7 +11,7 @@ from fastai.callback.core import Callback
 from fastai.callback.schedule import ParamScheduler, SchedNo, combine_scheds
 from fastai.callback.tracker import ReduceLROnPlateau
 from fastai.callback.training import ShortEpochCallback
-from fastai.learner import Learner, Recorder
+from fastai.learner import Learner
 from fastai.optimizer import SGD
 from kit import AdamW, body_and_head, differing, make, weights
 
@@ -96,12 +96,16 @@ def test_fine_tune_ends_with_one_rate(steps):
 
 
 def test_a_rerun_that_passes_over_the_frozen_fit_keeps_its_lowered_rate():
-    def script(name, *steps):
-        learn = learner(CheckpointCB(name))
-        with patch.object(Recorder, "after_step", wrecks(*steps).after_step.__func__, create=True):
-            learn.fine_tune(2, 0.1)
+    def wreck(cb):
+        if cb.opt.hypers[-1]["lr"] > 0.06:  # which only the frozen fit reaches
+            cb.model[-1].weight.data.fill_(math.nan)
+
+    def script(name):
+        learn = learner(CheckpointCB(name), Callback(after_step=wreck))
+        learn.fine_tune(2, 0.1)
+        assert max(learn.recorder.lrs) < 0.01
         return learn
 
     with patch.object(Learner, "unfreeze", side_effect=SystemExit), pytest.raises(SystemExit):
-        script("broken", 2)
-    assert not differing(weights(script("broken")), weights(script("whole", 2)))
+        script("broken")
+    assert not differing(weights(script("broken")), weights(script("whole")))
