@@ -116,16 +116,12 @@ _CODES = {
 }
 
 # %% ../../../nbs/core/base/errors.ipynb #fc2e2ebc
-def _names_two_devices(error: BaseException) -> bool:
-    types = says(error, Wording.CONVOLUTION_TYPES)
-    devices = [re.findall("cuda|mps|xpu|xla|hpu", name.lower()) for name in types.groups()] if types else [[], []]
-    return devices[0] != devices[1]
-
-
 def complaint(error: BaseException) -> str | None:
     "The code that the message of `error` stands for, if it is a known one."
-    if _names_two_devices(error):
-        return "device-mismatch"
+    if types := says(error, Wording.CONVOLUTION_TYPES):
+        of_input, of_weight = (re.findall("cuda|mps|xpu|xla|hpu", name.lower()) for name in types.groups())
+        if of_input != of_weight:
+            return "device-mismatch"
     return next((code for wording, code in _CODES.items() if says(error, wording)), None)
 
 # %% ../../../nbs/core/base/errors.ipynb #0321f8da

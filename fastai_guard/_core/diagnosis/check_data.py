@@ -17,8 +17,7 @@ from fastcore.basics import patch
 from ..base.findings import counted
 from ..base.report import Report
 from ..checks.data.classes import Classes
-from ..checks.data.every_item import AllItems, traceback_line
-from ..checks.data.scan import ItemNotes, fill, why_not_scanned
+from ..checks.data.every_item import AllItems, ItemNotes, fill, traceback_line, why_not_scanned
 from .collector import Collector, unexplained
 from ..fit.callback import guards_of
 from ..items.names import Loader

@@ -21,8 +21,7 @@ from fastai_guard._core.base.findings import (
     listed,
     noted,
 )
-from ..base.options import Guard
-from ..base.reporter import Reporter
+from ..base.reporter import Guard, Reporter
 from ..base.upstream import package_of
 from ..checks.moments import Moment
 from ..checks.registry import faults

@@ -15,8 +15,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from ..base.findings import Finding, warning
-from ..base.options import Guard
-from ..base.reporter import Reporter
+from ..base.reporter import Guard, Reporter
 from .context import Fit, Watchers, running
 from .supervisor import is_supervised_event
 from ..state.callbacks import OwnCallback, own_cbs

@@ -42,12 +42,10 @@ class Dispatch:
         self.learn, self.cbs, self.orders = learn, list[Callback](), list[int]()
         self.tables: dict[str, list[tuple[Callback, bool]]] = {}
 
-    def _orders(self) -> list[int]:
-        return [cb.order for cb in self.learn.cbs]
-
     def __call__(self, event: str) -> list[Callback]:
-        if self.learn.cbs.items != self.cbs or (event == "before_epoch" and self.orders != self._orders()):
-            self.cbs, self.orders, self.tables = list(self.learn.cbs), self._orders(), {}
+        cbs = self.learn.cbs.items
+        if cbs != self.cbs or (event == "before_epoch" and self.orders != [cb.order for cb in cbs]):
+            self.cbs, self.orders, self.tables = list(cbs), [cb.order for cb in cbs], {}
         if event not in self.tables:
             self.tables[event] = [(cb, _listens(cb, event)) for cb in sorted(self.cbs, key=attrgetter("order"))]
         return [cb for cb, listens in self.tables[event] if listens or event in vars(cb)]

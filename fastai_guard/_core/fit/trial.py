@@ -57,7 +57,7 @@ class _NoRecords(Watcher):
         return self.subclassed
 
 # %% ../../../nbs/core/fit/trial.ipynb #45ed682f
-def mock_fit(fit: Fit, watchers: Watchers, n_epoch: int, cbs: Any = None, drop: Iterable[Callback] = ()) -> None:
+def mock_fit(fit: Fit, watchers: Watchers, n_epoch: int, cbs: Any, drop: Iterable[Callback]) -> None:
     "Run `fit` with `cbs`, and without `drop` and the observers. Call it inside `without_trace`."
     learn, added = fit.learn, [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
     learn.logger = noop

@@ -85,13 +85,6 @@ def _left_out(learn: Learner) -> list[Tensor]:
     inside = {*held(learn.opt), *known.get("built", ()), *known.get("declined", ())}
     return [p for p in learn.model.parameters() if p.requires_grad and p not in inside]
 
-# %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #0408f08e
-def _built_for_this_model(learn: Learner) -> bool:
-    known = notes(learn.opt)
-    return "built" in known and (
-        known["model"] is unwrap(learn.model) or not set(known["built"]).isdisjoint(learn.model.parameters())
-    )
-
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #86baaf5b
 def _regroup(learn: Learner, fresh: list[list[Tensor]], added: list[Tensor]) -> None:
     opt, old = learn.opt, groups(learn.opt)
@@ -111,9 +104,11 @@ def _regroup(learn: Learner, fresh: list[list[Tensor]], added: list[Tensor]) -> 
 @check("optimizer-stale")
 def optimizer_stale(at: Setup | FitStart) -> Iterator[Fault]:
     "The splitter now gives trainable parameters that the optimizer lacks."
-    learn = at.learn
-    if not (left_out := _left_out(learn)) or not _built_for_this_model(learn):
+    learn, known = at.learn, notes(at.learn.opt)
+    if "built" not in known or not (left_out := _left_out(learn)):
         return
+    if known["model"] is not unwrap(learn.model) and set(known["built"]).isdisjoint(learn.model.parameters()):
+        return  # it was built for another model
     try:
         fresh = split(learn)
     except Exception:  # it was written for the model as it used to be; `optimizer_incomplete` reports these

@@ -9,7 +9,7 @@ __all__ = ['bad_argument', 'unusable_optimizer', 'setting_not_in_optimizer', 'un
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #a2e98630
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from numbers import Real
 from textwrap import shorten
 from typing import Any
@@ -45,12 +45,6 @@ def bad_argument(at: Crash, argument: str, fact: str, fix: str) -> Finding:
     return fatal("argument-mismatch", fact, error_text(at.error), fix=fix, argument=argument)
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #a0dfa5c3
-def _has_fastais_flags(opt: object) -> bool:
-    "Whether `opt` is PyTorch's and `create_opt` has built it, which leaves notes in its state."
-    states = opt.state.values() if isinstance(opt, torch.optim.Optimizer) else ()
-    return any(flag in state for state in states for flag in OPTIMIZER_FLAGS)
-
-
 def _opt_func_problem(learn: Learner) -> tuple[str, str] | None:
     given, maker = learn.opt_func, unpartial(learn.opt_func)
     if isinstance(given, torch.optim.Optimizer):
@@ -60,7 +54,8 @@ def _opt_func_problem(learn: Learner) -> tuple[str, str] | None:
             f"torch.optim.{maker.__name__}" if given is getattr(torch.optim, maker.__name__, None) else "learn.opt_func"
         )
         return f"PyTorch's {maker.__name__}", f"partial(OptimWrapper, opt={name})"
-    if _has_fastais_flags(learn.opt):
+    states = learn.opt.state.values() if isinstance(learn.opt, torch.optim.Optimizer) else ()
+    if any(flag in state for state in states for flag in OPTIMIZER_FLAGS):  # so `create_opt` has built it
         return (
             f"a function that builds PyTorch's {type(learn.opt).__name__}",
             "partial(OptimWrapper, opt=learn.opt_func)",
@@ -264,13 +259,6 @@ def _cannot_mix(learn: Learner, cb: MixHandler) -> tuple[str, str] | None:
     return None
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #82382275
-def _two_mixers(mixers: Sequence[MixHandler]) -> tuple[str, str]:
-    names = listed(type(cb).__name__ for cb in mixers)
-    fact = f"The fit has {len(mixers)} callbacks that mix batches ({names}), and only one can work at a time."
-    extra = "[cb for cb in learn.cbs if isinstance(cb, MixHandler)][1:]"
-    return fact, f"learn.remove_cbs({extra})  # if the learner has one, pass no other to fit"
-
-
 @check("argument-mismatch")
 def cannot_mix(at: Crash) -> Iterator[Finding]:
     "A crash while MixUp or CutMix was mixing a batch."
@@ -278,8 +266,14 @@ def cannot_mix(at: Crash) -> Iterator[Finding]:
     if not (call and isinstance(call.cb, MixHandler) and call.event == "before_batch"):
         return
     mixers = [cb for cb in at.learn.cbs if isinstance(cb, MixHandler)]
-    is_second = any(vars(cb).get("stack_y") for cb in mixers if cb is not call.cb)
-    if found := _two_mixers(mixers) if is_second else _cannot_mix(at.learn, call.cb):
+    if any(vars(cb).get("stack_y") for cb in mixers if cb is not call.cb):
+        names = listed(type(cb).__name__ for cb in mixers)
+        fact = f"The fit has {len(mixers)} callbacks that mix batches ({names}), and only one can work at a time."
+        extra = "[cb for cb in learn.cbs if isinstance(cb, MixHandler)][1:]"
+        yield bad_argument(
+            at, "cbs", fact, f"learn.remove_cbs({extra})  # if the learner has one, pass no other to fit"
+        )
+    elif found := _cannot_mix(at.learn, call.cb):
         yield bad_argument(at, "cbs", *found)
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #7d52a635

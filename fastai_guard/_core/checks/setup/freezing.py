@@ -20,10 +20,6 @@ from ...state import network, optimizers
 from ...state.optimizers import AnyOptimizer, groups, held, notes
 
 # %% ../../../../nbs/core/checks/setup/freezing.ipynb #f439a545
-def _short(n: int) -> str:
-    return f"{n / 1e6:.1f}M" if n >= 1e6 else f"{n:,}"
-
-
 @check("all-frozen")
 def all_frozen(at: FirstLoss | DetachedLoss | WithoutBatch) -> Iterator[Finding]:
     "No tensor of the model, the loss or the optimizer can get a gradient."
@@ -32,9 +28,8 @@ def all_frozen(at: FirstLoss | DetachedLoss | WithoutBatch) -> Iterator[Finding]
     if any(p.requires_grad for p in [*params, *held(learn.opt)]):
         return
     values = n_values(params)
-    message = (
-        f"Nothing can train: all {len(params)} parameter tensors ({_short(values)} values) have requires_grad=False."
-    )
+    size = f"{values / 1e6:.1f}M" if values >= 1e6 else f"{values:,}"
+    message = f"Nothing can train: all {len(params)} parameter tensors ({size} values) have requires_grad=False."
     fix = "learn.model.requires_grad_(True); learn.create_opt()" if learn.opt else "learn.model.requires_grad_(True)"
     if not params:
         message, fix = "Nothing can train: the model has no parameters.", _REGISTER

@@ -23,15 +23,6 @@ from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.shield import KernelShield, ScreenedCall
 from ...state import network
 
-# %% ../../../../nbs/core/guard/batches/labels.ipynb #20a3e26a
-def _may_map_labels(learn: Learner) -> bool:
-    return is_users_loss(learn) or is_users(unpartial(network.inner_loss(learn)))
-
-
-def _may_take_probabilities(learn: Learner) -> bool:
-    loss = unpartial(network.inner_loss(learn))
-    return isinstance(loss, nn.BCELoss) or loss is F.binary_cross_entropy or _may_map_labels(learn)
-
 # %% ../../../../nbs/core/guard/batches/labels.ipynb #bc44992b
 def _bad_labels(learn: Learner, calls: Sequence[ScreenedCall], is_wanted: bool) -> Labels | None:
     for call in calls:
@@ -58,9 +49,11 @@ class LabelWatcher(Watcher):
     edits: int | None = None  # of the labels, while such a subclass is on trial
 
     def _look_at_loss(self) -> None:
-        learn = self.learn
-        self.loss_func, self.takes_probabilities = learn.loss_func, _may_take_probabilities(learn)
-        self.ignored = ignore_index(learn) if learn.loss_func is self.hands_on or not _may_map_labels(learn) else None
+        learn, inner = self.learn, unpartial(network.inner_loss(self.learn))
+        is_own = is_users_loss(learn) or is_users(inner)
+        self.loss_func = learn.loss_func
+        self.takes_probabilities = is_own or isinstance(inner, nn.BCELoss) or inner is F.binary_cross_entropy
+        self.ignored = None if is_own and self.loss_func is not self.hands_on else ignore_index(learn)
 
     def _needs_shield(self) -> bool:
         outputs = list(tensors_in(self.learn.pred))
