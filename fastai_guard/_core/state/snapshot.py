@@ -63,12 +63,12 @@ def limits(things: Iterable[Any]) -> list[Finding]:
     return [Finding("cannot-restore", "warning", f"Cannot restore {listed(found)}.", {"state": list(found)}, fix)]
 
 # %% ../../../nbs/core/state/snapshot.ipynb #20ef49d2
-def _remember_placement(learn: Learner, captured: Capture) -> Callable[[], None]:
+def _remember_surroundings(learn: Learner, captured: Capture) -> Callable[[], None]:
     tables = [buffer_table(module) for module in network.modules(learn).values()]
     homes = [(table, name, t.device) for table in tables for name, t in table.items() if t is not None]
     loaders = [learn.dls, *getattr(learn.dls, "loaders", ())]
     targets = [(loader, vars(loader)[LOADER_DEVICE]) for loader in loaders if LOADER_DEVICE in fields(loader)]
-    has_moved = network.devices(learn) != captured.devices
+    has_moved, guards = network.devices(learn) != captured.devices, own_cbs(learn)
 
     def keep() -> None:
         for loader, device in targets:
@@ -79,16 +79,8 @@ def _remember_placement(learn: Learner, captured: Capture) -> Callable[[], None]
                 table[name] = buffer.to(device)
         for move in [] if network.will_move(learn) else misplaced_state(learn.opt, guess=has_moved):
             move.apply()
-
-    return keep
-
-# %% ../../../nbs/core/state/snapshot.ipynb #8a346e83
-def _remember_guards(learn: Learner) -> Callable[[], None]:
-    present = own_cbs(learn)
-
-    def keep() -> None:
-        if (restored := own_cbs(learn)) != present:
-            learn.remove_cbs(restored).add_cbs(present)
+        if (restored := own_cbs(learn)) != guards:
+            learn.remove_cbs(restored).add_cbs(guards)
 
     return keep
 
@@ -131,8 +123,10 @@ class Snapshot(SavedState):
     def restore(self) -> None:
         "Put the learner back as it was. This can be done any number of times, and Ctrl-C waits for it."
         learn = self._learn
-        steps: list[Callable[[], None]] = [partial(capture.restore, self._capture)]
-        steps += [_remember_placement(learn, self._capture), _remember_guards(learn)]
+        steps: list[Callable[[], None]] = [
+            partial(capture.restore, self._capture),
+            _remember_surroundings(learn, self._capture),
+        ]
         if self._is_from_fit and not _is_fitting(learn):
             steps.append(_remember_idle(learn))
         to_the_end(lambda: [step() for step in steps])

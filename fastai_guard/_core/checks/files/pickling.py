@@ -41,17 +41,14 @@ def _error_from(part: object, owners: Sequence[object], at: "ExportFailed") -> E
     return None
 
 # %% ../../../../nbs/core/checks/files/pickling.ipynb #c6d5c10a
-def _layer(name: str) -> str:
-    return f".{name}" if name.isidentifier() else f".get_submodule({name!r})"
-
-
 def _parts(thing: Any) -> dict[str, Any]:
     if isinstance(thing, dict):
         return {f"[{key!r}]": value for key, value in thing.items()}
     if isinstance(thing, list | tuple | L):
         return {f"[{n}]": item for n, item in enumerate(thing)}
     state = pickled_fields(thing) if isinstance(thing, Learner) or kind_of(type(thing)) is ObjectKind.OBJECT else {}
-    layers = {_layer(name): m for name, m in thing.named_children()} if isinstance(thing, nn.Module) else {}
+    children = thing.named_children() if isinstance(thing, nn.Module) else ()
+    layers = {f".{name}" if name.isidentifier() else f".get_submodule({name!r})": m for name, m in children}
     return layers | {
         f".{name}": state[name] for name in sorted(state, key=lambda name: (name != "model", name == "cbs"))
     }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['splitter_watched', 'note_built', 'split', 'optimizer_stale', 'outside_tensors_have_gradients', 'optimizer_incomplete',
            'no_gradient', 'no_parameter_has_gradient', 'optimizer_disconnected', 'holds_no_parameter',
-           'scaler_found_no_gradient', 'no_optimizer']
+           'nothing_to_step']
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #7827d928
 import inspect
@@ -263,18 +263,13 @@ def holds_no_parameter(at: WithoutGradients) -> Iterator[Fault]:
     if set(held(at.learn.opt)).isdisjoint(params) and any(p.requires_grad for p in at.learn.model.parameters()):
         yield no_parameter_has_gradient(at.learn)
 
-
-@check("optimizer-disconnected")
-def scaler_found_no_gradient(at: Crash) -> Iterator[Fault]:
-    "Under mixed precision the loss scaler is the first to notice."
-    if says(at.error, Wording.NO_INF_CHECKS):
-        yield no_parameter_has_gradient(at.learn)
-
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #47f1d138
 @check("all-frozen", "optimizer-disconnected")
-def no_optimizer(at: Crash) -> Iterator[Fault]:
-    "`create_opt` has failed because of the model or the splitter."
+def nothing_to_step(at: Crash) -> Iterator[Fault]:
+    "A loss scaler has found no gradient, or `create_opt` has failed because of the model or the splitter."
     learn = at.learn
+    if says(at.error, Wording.NO_INF_CHECKS):
+        yield no_parameter_has_gradient(learn)
     if at.stage != "optimizer":
         return
     if frozen := list(all_frozen(WithoutBatch(learn))):

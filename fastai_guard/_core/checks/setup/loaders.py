@@ -7,9 +7,6 @@ __all__ = ['empty_loader', 'used_up']
 
 # %% ../../../../nbs/core/checks/setup/loaders.ipynb #b40f2818
 from collections.abc import Iterator
-from typing import Any
-
-from fastai.learner import Learner
 
 from ...base.findings import Fault, counted, fatal
 from ..moments import EpochStart, Inspection, NoBatches, WithoutBatch
@@ -17,18 +14,6 @@ from ..registry import check
 from ...items.sources import length, source_of
 
 # %% ../../../../nbs/core/checks/setup/loaders.ipynb #716a1fdf
-def _no_batch_fix(learn: Learner, loader: Any, rows: int | None) -> tuple[str, str]:
-    "A note on why `loader` has no batch, and the fix."
-    if not any(source_of(each).n_items for each in learn.dls.loaders):
-        note = "no loader has any data, which is how export leaves a learner"
-        return note, "learn.dls = dls  # after load_learner, build the DataLoaders again and attach them"
-    if rows and getattr(loader, "drop_last", False):
-        bs = max(rows // 8, min(rows, 2))  # about eight steps an epoch, and two rows for BatchNorm
-        fix = f"learn.dls.train.bs = {bs}" if source_of(loader).is_fastai else f"Build it with batch_size={bs}."
-        return "drop_last drops the one batch that there is, since it is not full", fix
-    return "", "Check the path, the filters and the split that made the training set."
-
-# %% ../../../../nbs/core/checks/setup/loaders.ipynb #af80f341
 @check("empty-loader")
 def empty_loader(at: EpochStart | WithoutBatch | Inspection) -> Iterator[Fault]:
     "The training loader has no batch, and a fit would pass in silence."
@@ -39,10 +24,17 @@ def empty_loader(at: EpochStart | WithoutBatch | Inspection) -> Iterator[Fault]:
     rows, bs = length(source.dataset), source.batch_size
     drops = getattr(loader, "drop_last", False)
     message = f"The training loader has no batch: {counted(rows or 0, 'row')}, bs={bs}, drop_last={drops}."
-    note, fix = _no_batch_fix(at.learn, loader, rows)
+    note, fix = "", "Check the path, the filters and the split that made the training set."
     if source.is_language_model and rows:  # one long text
-        message, note = f"The training loader has no batch: its texts have too few tokens for bs={bs}.", ""
+        message = f"The training loader has no batch: its texts have too few tokens for bs={bs}."
         fix = "Build the loaders with a smaller bs, or with more text."
+    elif not any(source_of(each).n_items for each in at.learn.dls.loaders):
+        note = "no loader has any data, which is how export leaves a learner"
+        fix = "learn.dls = dls  # after load_learner, build the DataLoaders again and attach them"
+    elif rows and drops:
+        smaller = max(rows // 8, min(rows, 2))  # about eight steps an epoch, and two rows for BatchNorm
+        note = "drop_last drops the one batch that there is, since it is not full"
+        fix = f"learn.dls.train.bs = {smaller}" if source.is_fastai else f"Build it with batch_size={smaller}."
     yield fatal("empty-loader", message, note, fix=fix, rows=rows, bs=bs, drop_last=drops)
 
 # %% ../../../../nbs/core/checks/setup/loaders.ipynb #799c25a7
