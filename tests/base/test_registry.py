@@ -12,7 +12,7 @@ from kit import codes, make, with_cell
 from fastai_guard import Finding
 from fastai_guard._core.base.codes import CODES, causes_of
 from fastai_guard._core.checks import registry
-from fastai_guard._core.checks.moments import Setup
+from fastai_guard._core.checks.registry import Setup
 
 WAYS = {
     "fit": lambda learn: learn.fit(1) or learn.guard.findings,

@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils import data
 
 from fastai_guard._core.items.names import drop_advice, named
-from fastai_guard._core.items.order import noting_order
 from fastai_guard._core.items.positions import locate
+from fastai_guard._core.items.sources import noting_order
 
 MARKED = 37
 

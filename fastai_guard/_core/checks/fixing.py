@@ -25,9 +25,8 @@ from .loss.last_step import output_bounds
 from .loss.targets import TargetsSeen, targets_of
 from .metrics.early import easy_batch, run_metrics
 from .metrics.mismatch import Scored, is_out_of_resources
-from .moments import Crash, Moment
 from .proposals import Proposal
-from .registry import findings_at
+from .registry import Crash, Moment, findings_at
 from ..fit.replay import Batch, harmless, predict, shaping_cbs
 from ..fit.step import Stage
 from ..fit.trial import without_trace

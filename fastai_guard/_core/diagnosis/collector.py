@@ -23,8 +23,7 @@ from fastai_guard._core.base.findings import (
 )
 from ..base.reporter import Guard, Reporter
 from ..base.upstream import package_of
-from ..checks.moments import Moment
-from ..checks.registry import faults
+from ..checks.registry import Moment, faults
 
 # %% ../../../nbs/core/diagnosis/collector.ipynb #99eff199
 def unexplained(error: Exception) -> Finding:

@@ -27,8 +27,8 @@ from ..base.report import Report
 from ..base.tensors import is_lazy_module, n_values
 from ..base.upstream import BatchNorm
 from ..checks.crashes.explanations import lone_row
-from ..checks.moments import Inspection, Setup, WithoutBatch, WithoutGradients
 from ..checks.optimizer import wiring
+from ..checks.registry import Inspection, Setup, WithoutBatch, WithoutGradients
 from .collector import Collector
 from .experiments import experiments
 from ..fit.callback import guards_of

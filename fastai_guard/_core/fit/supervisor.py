@@ -20,7 +20,7 @@ from .cleanup import Cleanup
 from .context import Fit, Watcher, Watchers, assemble, running
 from .events import answers
 from .wrapping import Method, around, with_entry, wrap_again
-from ..items.order import noting_order
+from ..items.sources import noting_order
 from ..state.callbacks import own_cbs
 from ..state.optimizers import copy_hypers
 

@@ -20,9 +20,8 @@ from ..base.findings import Finding, noted
 from ..base.ranks import Ranks
 from ..base.reporter import Reporter
 from ..base.tensors import SMALL, nonfinite, stored
-from ..checks.moments import EpochStart
 from ..checks.nonfinite import numerics
-from ..checks.registry import faults
+from ..checks.registry import EpochStart, faults
 from ..fit.callback import guards_of, own_cbs_added
 from ..fit.context import Fit, Watcher
 from ..fit.events import Phase, after_callbacks, before_callbacks

@@ -23,14 +23,13 @@ from .scene import Scene, scene_of
 from ..loss.crashes import misfit_in_loss
 from ..loss.kinds import data_kind, is_binary, option_code
 from ..loss.labels import Labels, out_of_range
-from ..moments import Crash
 from ..nonfinite.bad_values import bad_data
 from fastai_guard._core.checks.proposals import (
     Proposal,
     layer_code,
     usual_loss,
 )
-from ..registry import check
+from ..registry import Crash, check
 from ...fit.shield import out_of_bounds
 from ...items.positions import locate
 from ...items.sources import length, source_of

@@ -29,8 +29,7 @@ from fastai_guard._core.base.errors import (
 )
 from ...base.findings import Finding, warning
 from ...base.upstream import package_of
-from ..moments import Crash
-from ..registry import check
+from ..registry import Crash, check
 from ...items.sources import source_of
 from ...state import network
 

@@ -17,7 +17,7 @@ from ...base.errors import error_text, failed_callback, is_out_of_memory, scopes
 from ...base.findings import Finding, fatal
 from ...base.tensors import describe, tensors_in
 from ...base.upstream import unwrap
-from ..moments import Crash
+from ..registry import Crash
 from ...fit.replay import Batch, replay
 from ...state import network
 

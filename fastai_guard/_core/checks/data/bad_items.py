@@ -28,8 +28,7 @@ from ...base.errors import frames_of, is_out_of_memory
 from ...base.findings import Finding
 from ...base.tensors import leaves
 from ..crashes.resources import is_dead_worker
-from ..moments import Crash
-from ..registry import check
+from ..registry import Crash, check
 from ...items.names import Loader, path_in
 from ...items.sources import Problem, Source, chunks_of, evenly_spaced, loaders_of, source_of
 

@@ -51,7 +51,6 @@ from .unseen_labels import WITHOUT_CLASS, unseen_table_label
 from .unshuffled import expects_classes, keeps_dataset_order, label_candidates, unshuffled
 from ..loss.kinds import is_users_loss
 from ..loss.labels import labels_fix
-from ..moments import Inspection, Moment
 from fastai_guard._core.checks.nonfinite.bad_values import (
     BadValues,
     combined,
@@ -65,7 +64,7 @@ from fastai_guard._core.checks.nonfinite.bad_values import (
     trace_to_items,
     values_in,
 )
-from ..registry import check
+from ..registry import Inspection, Moment, check
 from ..setup.loaders import empty_loader
 from ...fit.replay import Batch, replay
 from ...items.content import content_digest, inputs_and_targets, nonfinite_name, rows_of

@@ -23,8 +23,7 @@ from fastcore.foundation import L
 from torch.utils.data import ConcatDataset, Subset
 
 from ...base.findings import Finding
-from ..moments import Inspection, Setup
-from ..registry import check
+from ..registry import Inspection, Setup, check
 from ...items.content import arrays_in, content_digest, inputs_and_targets
 from ...items.fingerprint import sampled
 from ...items.names import Items, Name

@@ -20,8 +20,7 @@ import torch
 
 from ...base.findings import Finding, listed, warning
 from ...base.tensors import plain, tensors_in
-from ..moments import Inspection, Moment
-from ..registry import check
+from ..registry import Inspection, Moment, check
 from ...items.content import inputs_and_targets
 from ...items.sources import Source, are_two_sets, evenly_spaced, split_sources
 from ...items.tables import Table, in_own_units, statistics

@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ...base.findings import Finding, listed
-from ..moments import Inspection, Setup
-from ..registry import check
+from ..registry import Inspection, Setup, check
 from ...items.sources import evenly_spaced, split_sources
 from ...items.tables import Table, input_columns, number_matrix, numbers, target_columns
 

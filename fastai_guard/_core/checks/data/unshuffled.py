@@ -20,8 +20,7 @@ from torch import Tensor
 from ...base.findings import Finding
 from ...base.tensors import plain
 from ..loss.labels import ignore_index
-from ..moments import Inspection, Moment
-from ..registry import check
+from ..registry import Inspection, Moment, check
 from ...items.content import inputs_and_targets
 from ...items.sources import Source, evenly_spaced, length, source_of, split_sources
 

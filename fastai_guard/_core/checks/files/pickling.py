@@ -21,8 +21,7 @@ from torch import nn
 from ...base.errors import calls_of, error_text
 from ...base.findings import Finding, fatal
 from ...base.upstream import hook_tables
-from ..moments import Moment
-from ..registry import check
+from ..registry import Moment, check
 from ...state.objects import ObjectKind, kind_of, pickled_fields
 
 # %% ../../../../nbs/core/checks/files/pickling.ipynb #2fa290a1

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 
 from ...base.findings import Finding, fatal, listed, warning
 from ...base.tensors import has_values
-from ..moments import Moment
-from ..registry import check
+from ..registry import Moment, check
 from ...items.preparation import COLUMN_ORDER, IMAGES, UNSCALED, Preparation, Scale, Vocab, preparation
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #d3171116

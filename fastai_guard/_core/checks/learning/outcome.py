@@ -29,8 +29,7 @@ from fastai_guard._core.checks.learning.progress import (
 )
 from .vitals import Vitals, WeightSample, vitals
 from ..loss.kinds import loss_kind
-from ..moments import Moment
-from ..registry import check
+from ..registry import Moment, check
 from ...state import network
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #11b5dfd9

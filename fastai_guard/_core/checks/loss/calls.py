@@ -24,7 +24,7 @@ from ...base.tensors import plain, tensors_in
 from ...base.upstream import memory_address
 from .kinds import loss_kind, root_mse_loss
 from .last_step import last_step
-from ..moments import Moment
+from ..registry import Moment
 from ...fit.shield import out_of_bounds
 
 # %% ../../../../nbs/core/checks/loss/calls.ipynb #c99c68de

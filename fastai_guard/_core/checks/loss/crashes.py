@@ -46,7 +46,6 @@ from fastai_guard._core.checks.loss.kinds import (
     task_of,
 )
 from .targets import binary_fix
-from ..moments import Crash, FirstStep
 from fastai_guard._core.checks.proposals import (
     Proposal,
     loss_for,
@@ -55,7 +54,7 @@ from fastai_guard._core.checks.proposals import (
     new_targets,
     usual_loss,
 )
-from ..registry import check
+from ..registry import Crash, FirstStep, check
 from ...fit.context import running
 
 # %% ../../../../nbs/core/checks/loss/crashes.ipynb #aaba6456

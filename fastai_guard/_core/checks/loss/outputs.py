@@ -21,7 +21,6 @@ from ...base.tensors import plain
 from .calls import LossComputed, criteria, crossed
 from .kinds import class_axis, is_binary, is_users_loss, loss_kind, loss_label, task_of
 from .last_step import output_bounds
-from ..moments import Moment
 from fastai_guard._core.checks.proposals import (
     Proposal,
     new_activation,
@@ -29,7 +28,7 @@ from fastai_guard._core.checks.proposals import (
     same_loss,
     usual_loss,
 )
-from ..registry import check
+from ..registry import Moment, check
 from ...state import network
 
 # %% ../../../../nbs/core/checks/loss/outputs.ipynb #19fd1bb2

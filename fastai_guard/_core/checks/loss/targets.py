@@ -32,14 +32,13 @@ from ..learning.baseline import target_sample
 from .calls import Criterion, LossComputed
 from .kinds import AS_CLASSES, LossKind, is_whole, loss_kind
 from .last_step import Bounds, ends_in_head, output_bounds
-from ..moments import Crash, Moment
 from fastai_guard._core.checks.proposals import (
     Proposal,
     new_activation,
     new_targets,
     usual_loss,
 )
-from ..registry import check
+from ..registry import Crash, Moment, check
 from ...items.sources import length
 from ...items.tables import table_of
 from ...state import network

@@ -45,11 +45,10 @@ from fastai_guard._core.checks.loss.kinds import (
 )
 from ..loss.last_step import Bounds
 from ..loss.targets import class_names, whole_number_column
-from ..moments import Crash, Moment
 from fastai_guard._core.checks.proposals import (
     Proposal,
 )
-from ..registry import check
+from ..registry import Crash, Moment, check
 from ...fit.replay import Batch
 from ...state import network
 

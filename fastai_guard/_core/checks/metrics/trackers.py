@@ -23,8 +23,7 @@ from fastai.metrics import AccumMetric
 from ...base.findings import Finding, listed, noted, warning
 from ...base.upstream import is_fastais
 from .mismatch import own_metrics, owners_in
-from ..moments import Crash, Moment
-from ..registry import check
+from ..registry import Crash, Moment, check
 from ...items.sources import length
 
 # %% ../../../../nbs/core/checks/metrics/trackers.ipynb #0da26499

@@ -19,7 +19,6 @@ from ...base.tensors import can_overflow, is_finite, map_tensors, plain, stored,
 from ...base.upstream import NormLayer, is_users
 from ..loss.kinds import is_users_loss
 from ..loss.labels import ignore_index
-from ..moments import BadBatch, Batch, Inspection, Moment
 from .bad_values import bad_data, first_nonfinite
 from .numerics import bad_weights, badness, damaged_weights
 from fastai_guard._core.checks.nonfinite.overflow import (
@@ -28,7 +27,7 @@ from fastai_guard._core.checks.nonfinite.overflow import (
     with_huge_input,
     with_range_fix,
 )
-from ..registry import check
+from ..registry import BadBatch, Batch, Inspection, Moment, check
 from ...fit.replay import ModuleCall, innermost, trace
 from ...items.content import rows_of
 from ...items.positions import locate, rows_in_batch

@@ -16,8 +16,7 @@ from ...base.errors import Wording, could_not, says
 from ...base.findings import Fault, Finding, Repair, listed, warning
 from ...base.tensors import can_overflow, is_finite, nonfinite, tensors_in
 from ...base.upstream import NormLayer
-from ..moments import EpochEnd, Inspection, Setup
-from ..registry import check
+from ..registry import EpochEnd, Inspection, Setup, check
 from ...fit.callback import reporter_of
 from ...fit.replay import Batch, replay
 from ...state import network, optimizers

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from ...base.digests import values_digest
 from ...base.findings import Fault, Finding, Repair, counted, listed, warning
-from ..moments import Loaded, Setup
-from ..registry import check
+from ..registry import Loaded, Setup, check
 from ...state import network, optimizers
 from ...state.optimizers import AnyOptimizer, Entry, groups, held, hyper_tables, notes, slow_weights
 

@@ -25,7 +25,7 @@ from ...base.tensors import tensors_in
 from ...base.upstream import unpartial, unwrap
 from ..loss.kinds import data_kind
 from ..loss.last_step import graph_of, step_name
-from fastai_guard._core.checks.moments import (
+from fastai_guard._core.checks.registry import (
     Crash,
     DetachedLoss,
     FirstLoss,
@@ -34,8 +34,8 @@ from fastai_guard._core.checks.moments import (
     Setup,
     WithoutBatch,
     WithoutGradients,
+    check,
 )
-from ..registry import check
 from ..setup.freezing import all_frozen
 from ...fit.replay import innermost, trace
 from ...fit.wrapping import intercepted

@@ -32,9 +32,8 @@ from ...base.tensors import tensors_in
 from ...base.upstream import OPTIMIZER_FLAGS, unpartial, unwrap
 from ..crashes.scene import is_in_loss
 from ..loss.kinds import data_kind, loss_kind, loss_label
-from ..moments import Crash
 from ..optimizer.wiring import split
-from ..registry import check
+from ..registry import Crash, check
 from ...fit.replay import Batch, replay
 from ...fit.wrapping import Call
 from ...state import network

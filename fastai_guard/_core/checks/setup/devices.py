@@ -19,8 +19,7 @@ from ...base.findings import Fault, Finding, Repair, counted, fatal, listed, war
 from ...base.tensors import has_values
 from ...base.upstream import buffer_table
 from ..loss.kinds import option_code
-from ..moments import Crash, FitStart, Inspection, Loaded, Moment
-from ..registry import check
+from ..registry import Crash, FitStart, Inspection, Loaded, Moment, check
 from ...state import network
 from ...state.optimizers import Move, held, misplaced_state
 

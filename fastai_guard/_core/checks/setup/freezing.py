@@ -14,8 +14,7 @@ from torch import Tensor
 from ...base.findings import Fault, Finding, Repair, counted, fatal, listed, warning
 from ...base.tensors import n_values
 from ...base.upstream import unwrap
-from ..moments import DetachedLoss, FirstLoss, Frozen, WithoutBatch
-from ..registry import check
+from ..registry import DetachedLoss, FirstLoss, Frozen, WithoutBatch, check
 from ...state import network, optimizers
 from ...state.optimizers import AnyOptimizer, groups, held, notes
 

@@ -9,8 +9,7 @@ __all__ = ['empty_loader', 'used_up']
 from collections.abc import Iterator
 
 from ...base.findings import Fault, counted, fatal
-from ..moments import EpochStart, Inspection, NoBatches, WithoutBatch
-from ..registry import check
+from ..registry import EpochStart, Inspection, NoBatches, WithoutBatch, check
 from ...items.sources import length, source_of
 
 # %% ../../../../nbs/core/checks/setup/loaders.ipynb #716a1fdf

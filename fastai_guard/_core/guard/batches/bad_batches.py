@@ -12,8 +12,8 @@ from typing import NoReturn
 from fastcore.basics import groupby
 
 from ...base.findings import Finding, counted, fact_of, noted, warning
-from ...checks.moments import BadBatch
 from ...checks.nonfinite.bad_values import combined
+from ...checks.registry import BadBatch
 from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from .screening import ScreenWatcher, SkipWatcher, culprit_on_any_rank

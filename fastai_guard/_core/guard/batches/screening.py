@@ -34,8 +34,7 @@ from fastai_guard._core.base.tensors import (
 )
 from ...base.upstream import buffer_table, is_fastais, times_written
 from ...checks.learning.progress import FIRST_BATCHES
-from ...checks.moments import BadBatch, Batch
-from ...checks.registry import findings_at
+from ...checks.registry import BadBatch, Batch, findings_at
 from ...fit.context import Fit, Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from .labels import LabelWatcher

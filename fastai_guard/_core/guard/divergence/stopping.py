@@ -13,8 +13,8 @@ from ...base.errors import is_numerical
 from ...base.findings import Finding, GuardError, fact_of, fatal, listed, noted
 from ...base.tensors import nonfinite
 from ...checks.learning.progress import FIRST_BATCHES
-from ...checks.moments import Batch
 from ...checks.nonfinite import numerics
+from ...checks.registry import Batch
 from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from ..batches.screening import SkipWatcher, scale_of, scaler_of

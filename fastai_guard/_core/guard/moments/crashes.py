@@ -14,8 +14,7 @@ from ...base.findings import Finding, GuardError, GuardWarning
 from ...base.reporter import Reporter
 from ...checks.crashes.resources import free_activations
 from ...checks.fixing import with_tried_fix
-from ...checks.moments import Crash, Moment
-from ...checks.registry import faults, findings_at
+from ...checks.registry import Crash, Moment, faults, findings_at
 from ...fit.callback import reporter_of
 from ...fit.context import Watcher
 from ...fit.events import Phase

@@ -15,7 +15,7 @@ from ...checks.loss.calls import Listener
 from ...checks.metrics.early import try_metrics
 from ...checks.metrics.mismatch import Scored, own_metrics
 from ...checks.metrics.trackers import ShortRow, Tracked, Tracking, trackers_of, without_validation
-from ...checks.moments import Moment
+from ...checks.registry import Moment
 from ...fit.context import Fit
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.replay import Batch

@@ -9,7 +9,8 @@ __all__ = ['gradients_may_move', 'SetupWatcher']
 from fastai.learner import Learner
 
 from ...base.findings import code_of
-from fastai_guard._core.checks.moments import (
+from ...checks.optimizer import loaded
+from fastai_guard._core.checks.registry import (
     DetachedLoss,
     EpochEnd,
     EpochStart,
@@ -19,9 +20,8 @@ from fastai_guard._core.checks.moments import (
     NoBatches,
     Setup,
     WithoutBatch,
+    faults,
 )
-from ...checks.optimizer import loaded
-from ...checks.registry import faults
 from ...checks.setup import freezing
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from .crashes import CheckingWatcher

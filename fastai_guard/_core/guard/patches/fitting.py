@@ -20,9 +20,8 @@ from fastcore.foundation import L
 from ...base.ranks import Ranks
 from ...base.reporter import Reporter
 from ...base.upstream import package_of
-from ...checks.moments import Crash, Frozen, WithoutBatch
 from ...checks.optimizer import wiring
-from ...checks.registry import faults
+from ...checks.registry import Crash, Frozen, WithoutBatch, faults
 from ...checks.setup import freezing
 from ...fit.callback import SupervisingCallback, guards_of, is_of_kind, own_cbs_added, reporter_of
 from ...fit.context import Fit, running

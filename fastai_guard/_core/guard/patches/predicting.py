@@ -19,10 +19,9 @@ from ...base.reporter import Reporter
 from ...base.tensors import is_finite
 from ...checks.data.bad_items import failed_loaders
 from ...checks.loss.outputs import Predicting
-from ...checks.moments import Crash
 from ...checks.nonfinite.bad_values import combined
 from ...checks.nonfinite.culprits import BadOutput
-from ...checks.registry import faults, findings_at
+from ...checks.registry import Crash, faults, findings_at
 from ...fit.callback import guards_of, reporter_of
 from ...fit.context import running
 from ...fit.wrapping import Call, around, around_each, by_name

@@ -22,7 +22,7 @@ from fastai_guard._core.checks.learning.progress import (
     scores,
 )
 from ...checks.learning.vitals import vitals
-from ...checks.moments import Batch
+from ...checks.registry import Batch
 from ...fit.context import Fit
 from ...fit.events import before_callbacks
 from ..divergence.stopping import RollbackWatcher

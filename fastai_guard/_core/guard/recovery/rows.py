@@ -17,8 +17,7 @@ from fastcore.basics import first
 from ...base.errors import is_out_of_memory
 from ...base.findings import Finding, GuardError, listed, warning
 from ...base.tensors import map_tensors, plain, tensors_in
-from ...checks.moments import Batch, Crash
-from ...checks.registry import findings_at
+from ...checks.registry import Batch, Crash, findings_at
 from ...fit.context import Watcher
 from ...fit.events import Phase, before_callbacks
 from .cutting import can_cut, fewest_rows, n_rows
