@@ -26,7 +26,7 @@ from fastai_guard._core.checkpoint.compare.changes import (
     goes_on_with_changes,
 )
 from .format.contents import LoadedCheckpoint
-from .progress.restoring import rescale_gradients, restore_progress
+from .progress.changes import rescale_gradients, restore_progress
 from .run import FitState
 from .starting import FitInRun
 from .store import history

@@ -84,12 +84,6 @@ def _frozen(state: PlainState) -> dict[str, Tensor]:
     needed = {p: t for p, t in tensors.items() if p.startswith("weight ") or p in state.trained or p in state.prepared}
     return {path: t for path, t in needed.items() if t.numel() > SMALL_TENSOR and not t.requires_grad}
 
-
-def _host_copy(t: Tensor) -> Tensor:
-    "The rollback may have a copy already."
-    copy = None if t.is_cpu else valid_copy(t)
-    return copy.values if copy else on_host(stored(t))
-
 # %% ../../../../nbs/core/checkpoint/store/writing.ipynb #fed53236
 def share_constants(
     folder: Folder, step: int, state: PlainState, earlier: ConstantsEntry | None
@@ -101,7 +95,10 @@ def share_constants(
         return ConstantsEntry(file=earlier["file"], digests=same)
     if sum(t.numel() * t.itemsize for t in frozen.values()) < LEAST_BYTES:
         return None
-    digests, tensors = {p: stored_digest(t) for p, t in frozen.items()}, {p: _host_copy(t) for p, t in frozen.items()}
+    digests, tensors = {}, {}
+    for path, t in frozen.items():
+        copy = None if t.is_cpu else valid_copy(t)  # the rollback may have one already
+        digests[path], tensors[path] = stored_digest(t), copy.values if copy else on_host(stored(t))
     file = folder.path / f"{step:09d}-{short_hash(ascii(digests), 8)}.constants"
     model = {path.removeprefix("weight "): t for path, t in tensors.items() if path.startswith("weight ")}
     save(file, model=model, tensors=tensors)

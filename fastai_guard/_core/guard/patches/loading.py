@@ -24,9 +24,8 @@ from ...base.findings import GuardError, noted
 from ...base.signals import to_the_end
 from ...base.upstream import is_fastais, state_metadata
 from ...checks.files.saved_models import LoadFailed, WeightsLoaded, misfits
-from ...checks.moments import Loaded, WithoutBatch
 from ...checks.optimizer import loaded
-from ...checks.registry import faults
+from ...checks.registry import Loaded, WithoutBatch, faults
 from ...checks.setup import freezing
 from ...fit.callback import guards_of, reporter_of
 from ...fit.context import running
