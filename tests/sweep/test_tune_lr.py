@@ -36,8 +36,7 @@ from kit import (
 from torch import nn
 
 from fastai_guard import GuardCB
-from fastai_guard._core.trials.budget import Budget, run_trial
-from fastai_guard._core.trials.running import with_runner
+from fastai_guard._core.trials.running import Budget, run_trial, with_runner
 
 TASKS = {
     "Adam": lambda: on_tensors(*digits(1797), mlp(64, 10), F.cross_entropy, opt_func=Adam),

@@ -46,8 +46,7 @@ from ..state import network
 from ..state.callbacks import OwnCallback
 from ..state.optimizers import groups
 from ..state.snapshot import Pinned, Snapshot, limits_of
-from ..trials.budget import Budget, progress_over
-from ..trials.running import Runner
+from ..trials.running import Budget, Runner, progress_over
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #0b62d37f
 class _OneBatch(Watcher):

@@ -25,7 +25,7 @@ from .changes import AFRESH, Plan, plans, words_of_plan
 from ..fit.events import after_callbacks, before_callbacks
 from ..guard.moments.loss import LossWatcher
 from ..items.sources import length, loaders_of
-from ..trials.budget import Budget, TrialWatcher, one_cycle
+from ..trials.running import Budget, TrialWatcher, one_cycle
 
 # %% ../../../nbs/core/diagnosis/experiments.ipynb #e7c1788e
 CHANCE, MOST_CHANCE = 5, 0.2

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..checks.learning.progress import Rise
-from ..trials.budget import has_risen, start_of
+from ..trials.running import has_risen, start_of
 
 # %% ../../../nbs/core/sweep/choosing.ipynb #e28d1cdd
 def running_median(losses: Sequence[float], width: int) -> np.ndarray:

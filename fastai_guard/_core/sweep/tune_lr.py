@@ -35,7 +35,7 @@ from fastai_guard._core.sweep.choosing import (
     running_median,
 )
 from .curve import SMALLEST_FALL
-from fastai_guard._core.trials.budget import (
+from fastai_guard._core.trials.running import (
     Budget,
     Schedule,
     ScheduleWatcher,
@@ -45,8 +45,8 @@ from fastai_guard._core.trials.budget import (
     run_trial,
     score,
     start_of,
+    with_runner,
 )
-from ..trials.running import with_runner
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #df82de84
 class Sweep(NamedTuple):
