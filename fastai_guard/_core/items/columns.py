@@ -10,7 +10,7 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,13 +71,13 @@ def _columns_in(name: str, rows: Any, is_label: bool = False) -> Iterator[Column
         for title, values in [("its index", rows.index), *((f"column {c!r}", v) for c, v in rows.items())]:
             yield from _columns_in(f"{name}: {title}", values)
         return
-    start = list(islice(rows, 3))
+    start = list(rows[:3])  # to iterate over a tensor would make an object of each row
     if not start or start[0] is None:
         return
     if isinstance(start[0], tuple) and len(start[0]) <= SHORT and all(map(isinstance, rows, repeat(tuple))):
         for n, part in enumerate(zip(*rows, strict=False)):
             yield from _columns_in(f"{name}.{n}", part, is_label or 0 < n == len(start[0]) - 1)
-    elif all(isinstance(row, str | os.PathLike) for row in rows) and any(map(is_file, start)):
+    elif any(map(is_file, start)) and all(isinstance(row, str | os.PathLike) for row in rows):
         yield Column(name, row_hashes([os.path.basename(row) for row in rows]), not is_label)
         yield Column(f"{name}: the files", np.fromiter(map(file_hash, rows), np.uint64, len(rows)), False)
     else:
@@ -92,9 +92,12 @@ def held_columns(dataset: Any) -> Iterator[Column]:
             c._replace(hashes=c.hashes[np.asarray(dataset.indices, int)]) for c in held_columns(dataset.dataset)
         )
     elif isinstance(dataset, ConcatDataset):
+        whole = dict[str, Column]()
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-            for name, hashes, identifies in held_columns(part):
-                yield Column(f"{name}.{end}", np.pad(hashes, (end - len(hashes), len(dataset) - end)), identifies)
+            for column in held_columns(part):
+                empty = column._replace(hashes=np.zeros(len(dataset), np.uint64))
+                whole.setdefault(column.name, empty).hashes[end - len(column.hashes) : end] = column.hashes
+        yield from whole.values()
     else:
         for path, rows in {id(pair[1]): pair for pair in per_row(dataset, length(dataset) or 0)}.values():
             yield from _columns_in(".".join(map(str, path)), rows)

@@ -20,11 +20,12 @@ from .sources import Source
 from ..state.objects import fields
 
 # %% ../../../nbs/core/items/fingerprint.ipynb #4d569d10
-def sampled(sampler: Any) -> Any:
-    "The indices that a PyTorch loader's sampler holds, if it has any."
-    if sampler is None or isinstance(sampler, (*PER_ROW, L)):
-        return () if sampler is None else sampler
-    return sampled(next((fields(sampler)[name] for name in ("indices", "sampler") if name in fields(sampler)), None))
+def sampled(loader: Any) -> Any:
+    "The indices that the sampler of a PyTorch `loader` holds, if it has any."
+    found = fields(loader).get("batch_sampler")
+    while found is not None and not isinstance(found, (*PER_ROW, L)):
+        found = fields(found).get("indices", fields(found).get("sampler"))
+    return () if found is None else found
 
 # %% ../../../nbs/core/items/fingerprint.ipynb #75a76bae
 class Fingerprint(TypedDict):
@@ -43,7 +44,7 @@ def summed_up(column: Column) -> list[int]:
 # %% ../../../nbs/core/items/fingerprint.ipynb #296ff13f
 def fingerprint(source: Source, may_read_files: bool = False) -> Fingerprint:
     "The `Fingerprint` of the items of `source`."
-    indices = sampled(fields(source.loader).get("batch_sampler"))
+    indices = sampled(source.loader)
     columns = {"sampler": summed_up(Column("sampler", row_hashes(indices), True))}
     marks, is_complete = np.zeros(source.n_items, "<u2"), True
     for column in columns_of(source, may_read_files):

@@ -10,6 +10,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from fastcore.basics import first
 from fastcore.foundation import L
 from torch import Tensor
 
 from ..base.digests import arrays_digest
 from ..base.tensors import leaves, plain
 from .content import arrays_in
-from ..state.objects import fields, is_open
+from ..state.graph import SHORT
+from ..state.objects import ObjectKind, fields, is_open, items_of, kind_of
 
 # %% ../../../nbs/core/items/hashes.ipynb #1e9083f5
 def file_hash(path: str | os.PathLike) -> int:
@@ -38,29 +41,39 @@ def file_hash(path: str | os.PathLike) -> int:
     return int.from_bytes(hashed.digest()[:8], "little")
 
 # %% ../../../nbs/core/items/hashes.ipynb #6799888c
+_DEPTH = 4
+
+
 def _is_flat(value: object) -> bool:
     return isinstance(value, list | tuple | L) and set(map(type, value)) <= {str, int}
 
 
-def _arrays(value: Any, depth: int = 4) -> Iterator[np.ndarray]:
-    for leaf in leaves(value, _is_flat):
+def _is_object(value: object) -> bool:
+    return kind_of(type(value)) is ObjectKind.OBJECT and is_open(value)
+
+# %% ../../../nbs/core/items/hashes.ipynb #6bf88b18
+def _holds_rows(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict | L) and len(value) > SHORT and _is_object(first(items_of(value)))
+
+
+def _arrays(value: Any, depth: int = _DEPTH) -> Iterator[np.ndarray]:
+    for leaf in leaves(value, lambda part: _is_flat(part) or is_dataclass(part)):
         if isinstance(leaf, os.PathLike):
             leaf = f"{Path(leaf).name} {file_hash(leaf)}"
         elif isinstance(leaf, pd.DataFrame):
             leaf = [row_hashes(column) for _, column in leaf.items()]
-        elif isinstance(leaf, pd.Series | pd.Index):
-            leaf = row_hashes(leaf)
-        elif isinstance(leaf, np.ndarray) and leaf.dtype == object:
-            leaf = row_hashes(leaf.ravel())
+        elif isinstance(leaf, pd.Series | pd.Index) or isinstance(leaf, np.ndarray) and leaf.dtype == object:
+            leaf = row_hashes(np.ravel(leaf))
         elif isinstance(leaf, set | frozenset):
             leaf = str(sorted(map(value_hash, leaf)))
         elif _is_flat(leaf):
             leaf = ascii(list(leaf))
         elif isinstance(leaf, Number | pd.Timestamp) and not isinstance(leaf, float | np.floating):
             leaf = str(leaf)
-        elif depth and not isinstance(leaf, Tensor | np.ndarray | np.generic) and is_open(leaf):
-            yield from _arrays(fields(leaf), depth - 1)
-        yield from arrays_in(leaf)
+        elif depth and _is_object(leaf):
+            parts = [part for part in fields(leaf).values() if depth == _DEPTH or not _holds_rows(part)]
+            yield from _arrays(parts, depth - 1)
+        yield from () if is_dataclass(leaf) else arrays_in(leaf)
 
 # %% ../../../nbs/core/items/hashes.ipynb #668f7c84
 def value_hash(value: Any) -> int:
@@ -92,5 +105,5 @@ def row_hashes(rows: Any) -> np.ndarray:
         parts = (rows[start : start + step] for start in range(0, len(rows), step))
         return np.concatenate([number_hashes(part.reshape(len(part), width)) for part in parts])
     if len(rows) and set(map(type, rows)) == {str}:
-        return pd.util.hash_array(np.asarray(rows, object), categorize=False)
+        return pd.util.hash_array(np.array(list(map(ascii, rows)), object), categorize=False)  # a name may not be UTF-8
     return np.fromiter(map(value_hash, rows), np.uint64, len(rows))

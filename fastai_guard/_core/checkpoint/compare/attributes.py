@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import Sampler, Subset
 
 from ...base.upstream import FRAMEWORKS, MODULE_PLUMBING, MODULE_TABLES
-from .code import instructions
+from .code import instructions, operands
 from ...state.objects import LOADERS, fields, per_class
 
 # %% ../../../../nbs/core/checkpoint/compare/attributes.ipynb #da809106
@@ -44,7 +44,7 @@ def working_values(cls: type, users_too: bool = True) -> frozenset[str]:
     for base in cls.__mro__:
         for title, method in vars(base).items() if users_too or is_library(base.__module__) else ():
             if inspect.isfunction(method) and inspect.isfunction(method := inspect.unwrap(method)):
-                stored = [name for step, name in instructions(method.__code__) if step == "STORE_ATTR"]
+                stored = operands(instructions(method.__code__), "STORE_ATTR")
                 names |= {n for n in stored if title != "__init__" or n[0] == "_" and is_library(base.__module__)}
     passed = constructor_arguments(cls) - {"split_idx"}
     return frozenset(name for name in names if name.lstrip("_") not in passed)

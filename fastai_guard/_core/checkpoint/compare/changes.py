@@ -90,9 +90,13 @@ def _setting_differences(saved: FitSetup, present: FitSetup, has_moved: bool) ->
 def _weight_differences(saved: Any, present: FitSetup, has_moved: bool) -> Iterator[Difference]:
     old, new = saved["settings"], present["settings"]
     follows_a_result = saved.get("fit") and saved["fit"] - 1 not in dict(saved["abandoned"])
-    is_no_draw = follows_a_result or old.get("generators") == new.get("generators")
+    is_seeded = old.get("generators") == new.get("generators")
     paths = [p for p in new if p in old and new[p].group == "weights" and not old[p].equals(new[p], has_moved)]
-    others = [p for p in paths if is_no_draw or old[p].loaded != new[p].loaded]
+    others = [
+        p
+        for p in paths
+        if is_seeded or follows_a_result and not p.startswith("start of loader") or old[p].loaded != new[p].loaded
+    ]
     if paths := others or [p for p in paths if not saved.get("fit") and is_initialised_otherwise(old[p], new[p])]:
         words = f"other values in {listed((readable_path(path.removeprefix('start of ')) for path in paths), 3)}"
         yield Difference("weights" if others else "start", "starting weights", words=words)

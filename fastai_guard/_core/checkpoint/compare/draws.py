@@ -31,10 +31,12 @@ def _machine(learn: Learner) -> str:
     return f"{sys.version_info[:2]} {torch.__version__} {torch.backends.cpu.get_cpu_capability()} {kinds}"
 
 
-def _sampled(t: Tensor) -> tuple[str, str]:
+def _sampled(path: str, t: Tensor) -> tuple[str, str]:
     "The mean size of some values of `t` with its standard error, and a rough text that stands for them."
-    sizes = plain(t).to_dense().flatten()[:4096].cpu().abs().double().numpy()
-    error = sizes.std() / len(sizes) ** 0.5 if len(sizes) >= _LEAST_VALUES else math.inf
+    values = plain(t).flatten()[:4096].cpu() if t.layout == torch.strided else torch.ones(1, device="cpu")
+    sizes = np.nan_to_num(values.cdouble().abs().numpy(), posinf=0)  # a mask holds booleans or infinities
+    is_a_sample = len(sizes) >= _LEAST_VALUES and ".running_" not in path  # BatchNorm's all follow one batch
+    error = sizes.std() / len(sizes) ** 0.5 if is_a_sample else math.inf
     if not np.ptp(sizes):
         error = 0 if len(sizes) > 1 and looks_typed(as_text(sizes[0])) else math.inf
     return f"{sizes.mean()} {error}", f"{sizes[0]:.2g} {sizes.mean():.3g}"
@@ -58,7 +60,7 @@ def draws(learn: Learner, drawn: dict[str, Tensor]) -> dict[str, Setting]:
     found = seeds() | {name: Setting(NOT_COMPARED, text) for name, text in about.items()}
     for path, t in drawn.items():
         if has_values(t) and t.numel() and t.is_leaf and not t.is_quantized:
-            digest, (size, rough) = values_digest(t), _sampled(t)
+            digest, (size, rough) = values_digest(t), _sampled(path, t)
             source = loaded.get(id(t), is_unpickled and isinstance(t, nn.Parameter) and digest)
             found[f"start of {path}"] = Setting("weights", size, digest, rough, loaded=f"{source} {source == digest}")
     return found

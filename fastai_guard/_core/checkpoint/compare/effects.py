@@ -8,6 +8,7 @@ __all__ = ['shapes_training']
 # %% ../../../../nbs/core/checkpoint/compare/effects.ipynb #881161e7
 import inspect
 import re
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
@@ -21,8 +22,8 @@ from torch import Tensor, nn
 
 from ...base.upstream import is_fastais
 from .attributes import is_library
-from .code import Instruction, instructions, nested_code, reads
-from .reading import Reader, is_users_function
+from .code import Instruction, operands, reads, steps_of
+from .reading import Reader
 
 # %% ../../../../nbs/core/checkpoint/compare/effects.ipynb #3a5d195b
 _SHAPING = re.compile(r"fastai\.(callback\.(mixup|training|tracker|rnn|schedule|preds)|vision\.gan)")
@@ -34,7 +35,7 @@ def _fastai_shapes(cb: Callback) -> bool:
 
 # %% ../../../../nbs/core/checkpoint/compare/effects.ipynb #23926c02
 _READS = re.compile(r"(named_|get_sub)?(parameters?|buffers?|modules?|children)|state_dict|save|export|no_\w+")
-_ACTS = re.compile(r"[a-z]\w*_|Cancel\w+|[sd]e[lt]attr|backward|register_hook|rand\w*|\w*seed|show_batch")
+_ACTS = re.compile(r"[a-z]\w*_|Cancel\w+|[sd]e[lt]attr|backward|register_hook|rand\w*|\w*seed|set_epoch|show_batch")
 
 
 def _acts(name: str) -> bool:
@@ -43,16 +44,13 @@ def _acts(name: str) -> bool:
     return bool(_ACTS.fullmatch(name) or is_method and not is_harmless)
 
 # %% ../../../../nbs/core/checkpoint/compare/effects.ipynb #09df13cf
-def _after_self(steps: list[Instruction], *names: str) -> int:
-    "How many steps with one of these `names` follow a load of the first argument."
+def _stores_on_self(steps: list[Instruction]) -> int:
+    "How many assignments are to an attribute of the first argument."
     return sum(
-        load.startswith("LOAD_FAST") and (number if load == "LOAD_FAST" else number & 15) == 0 and step in names
+        load.startswith("LOAD_FAST") and (number if load == "LOAD_FAST" else number & 15) == 0
         for (load, number), (step, _) in pairwise(steps)
+        if step in ("STORE_ATTR", "COPY", "DUP_TOP")
     )
-
-
-def _values(steps: list[Instruction], *names: str) -> list[Any]:
-    return [value for step, value in steps if step in names]
 
 # %% ../../../../nbs/core/checkpoint/compare/effects.ipynb #ac5f1327
 _AUGMENTED = range(13, 26)  # the arguments of BINARY_OP that stand for `+=` and its like
@@ -77,16 +75,13 @@ _HANDLES = set("model opt dls dl loss_func loss_grad xb yb x y pred cbs".split()
 _EDITING_MODULES = ("torch.nn.utils", "torch.nn.init", "torch.optim", "fastai.callback", "fastai.layers")
 
 
-def _changes_the_learner(steps: list[Instruction], met: list[Any]) -> bool:
-    used = [
-        t for t in met if (inspect.isroutine(t) or isinstance(t, type)) and is_library(getattr(t, "__module__", None))
-    ]
-    names = {*_values(steps, "LOAD_ATTR", "LOAD_GLOBAL"), *(getattr(t, "__name__", "") for t in used)} - {
-        *_values(steps, "STORE_ATTR")
-    }
-    if any(map(_acts, names)) or len(_values(steps, "STORE_ATTR")) > _after_self(
-        steps, "STORE_ATTR", "COPY", "DUP_TOP"
-    ):
+def _changes_the_learner(steps: list[Instruction], met: Collection[Any]) -> bool:
+    used = [t for t in met if inspect.isroutine(t) or isinstance(t, type)]
+    used = [t for t in used if is_library(getattr(t, "__module__", None))]
+    stored = operands(steps, "STORE_ATTR")
+    names = {*operands(steps, "LOAD_ATTR", "LOAD_GLOBAL"), *(getattr(t, "__name__", "") for t in used)} - {*stored}
+    names |= {b.value for a, b in pairwise(steps) if a.name == b.name == "LOAD_ATTR"}  # `self.opt.step` is no counter
+    if any(map(_acts, names)) or len(stored) > _stores_on_self(steps):
         return True
     has_handle = names & _HANDLES or any(isinstance(t, nn.Module | nn.Parameter) for t in met)
     calls_an_editor = any(inspect.isfunction(t) and str(t.__module__).startswith(_EDITING_MODULES) for t in used)
@@ -98,25 +93,23 @@ _EDITS = set("update append extend insert pop remove clear setdefault add sort r
 
 def _variables(reader: Reader) -> set[str | int]:
     "The names of the variables that the user's functions use, and the ids of the containers that those lead to."
-    ways = [way for f in filter(is_users_function, reader.met.values()) for way in reads(f)]
+    ways = [way for f in reader.functions() for way in reads(f)]
     things = [*reader.met.values(), *(value for way in ways for _, value in way)]
     return {way[0][0] for way in ways} | {id(t) for t in things if type(t) in (list, dict, set)}
 
 
 def _writes_what_is_read(steps: list[Instruction], own: Reader, others: Reader) -> bool:
-    read, edits = _variables(others), _edits_in_place(steps) or _EDITS & {*_values(steps, "LOAD_ATTR")}
+    read, edits = _variables(others), _edits_in_place(steps) or _EDITS & {*operands(steps, "LOAD_ATTR")}
     edited = [key for key in _variables(own) if edits and isinstance(key, int)]
-    return not read.isdisjoint([*_values(steps, "STORE_GLOBAL", "STORE_DEREF"), *edited])
+    return not read.isdisjoint([*operands(steps, "STORE_GLOBAL", "STORE_DEREF"), *edited])
 
 # %% ../../../../nbs/core/checkpoint/compare/effects.ipynb #4103e03d
 def shapes_training(cb: Callback, own: Reader, others: Reader) -> bool:
     "Whether `cb`, which `own` has read, may change the result. `others` has read the model, the loss and the data."
     if _fastai_shapes(cb) or id(cb) in others.met or cb.name != "callback" and cb.name in others.names():
         return True
+    if (own.names() - {"__init__"}) & {function.__name__ for function in others.functions()}:
+        return True
     bases = [base for base in type(cb).__mro__ if not is_fastais(base) and issubclass(base, Callback)]
-    functions = {f for base in bases for f in vars(base).values() if inspect.isfunction(f)}
-    codes = [f.__code__ for f in functions | set(filter(is_users_function, own.met.values()))]
-    steps = [step for code in codes for inner in nested_code(code) for step in instructions(inner)]
-    return bool(steps) and (
-        _changes_the_learner(steps, [*own.met.values()]) or _writes_what_is_read(steps, own, others)
-    )
+    steps = steps_of([*own.functions(), *(f for base in bases for f in vars(base).values() if inspect.isfunction(f))])
+    return bool(steps) and (_changes_the_learner(steps, own.met.values()) or _writes_what_is_read(steps, own, others))

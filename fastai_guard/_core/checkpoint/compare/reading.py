@@ -13,10 +13,10 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,25 +24,26 @@ import pandas as pd
 import torch
 from fastai.learner import Learner
 from fastai.torch_core import TensorBase
+from fastcore.basics import first
 from PIL.Image import Image
 from torch import Tensor, nn
 
 from ...base.digests import short_hash, values_digest
 from ...base.errors import error_text
 from ...base.tensors import has_values
-from ...base.upstream import dispatched_functions, hook_tables
+from ...base.upstream import dispatched_functions, hook_tables, unpartial
 from .attributes import constructor_arguments, is_library, options_of
 from fastai_guard._core.checkpoint.compare.code import (
     closure_of,
     code_digest,
-    instructions,
-    nested_code,
+    operands,
     reads,
     source_digest,
+    steps_of,
 )
-from .seeds import is_chosen, numpy_seed, twister_seed
-from .texts import PLACE, as_text, is_place, looks_typed
-from ..format.encoding import PLAIN, child_path, item_step, sequence_kind
+from .seeds import seed_of
+from .texts import PLACE, as_text, is_container, is_place, looks_typed
+from ..format.encoding import PLAIN, child_path, item_step
 from ..format.setting import UNKNOWN, Setting
 from ...items.hashes import file_hash, value_hash
 from ...state.graph import SHORT
@@ -54,7 +55,10 @@ def is_users_function(thing: object) -> bool:
     return isinstance(thing, FunctionType) and not is_library(thing.__globals__.get("__name__"))
 
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #1b1dfa1c
-_NOT_CODE = re.compile(r"__(?!(init|call|getitems?|getattr|iter|next|len|post_init)__).*__|_abc_impl|_orig_.*")
+_NOT_CODE = re.compile(
+    r"__(?!(init|post_init|call|getitems?|getattr|iter|next|len|contains|missing|enter|exit|torch_function|neg|lt"
+    r"|[ri]?(add|sub|mul|matmul|truediv|pow))__).*__|_abc_impl|_orig_.*"
+)
 
 
 def _class_members(cls: type) -> dict[str, Any]:
@@ -70,12 +74,15 @@ def _class_members(cls: type) -> dict[str, Any]:
     return members
 
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #54d09558
-def _from_outside(code: CodeType) -> Iterator[tuple[str, object]]:
-    for step, name in instructions(code):
-        if step == "LOAD_CONST" and isinstance(name, str) and {"environ", "getenv"} & {*code.co_names}:
+def _from_outside(function: FunctionType) -> Iterator[tuple[str, object]]:
+    for step, name in steps_of([function]):
+        if step == "LOAD_CONST" and isinstance(name, str) and {"environ", "getenv"} & {*function.__code__.co_names}:
             yield f"environ[{name!r}]", os.environ.get(name)
-        elif step == "IMPORT_NAME" and name and not is_library(name) and (spec := find_spec(name.partition(".")[0])):
-            yield name, Path(spec.origin or "")
+        elif step == "IMPORT_NAME" and name and not is_library(name):
+            package, *inner = name.split(".")
+            if spec := find_spec(package):
+                folder = first(spec.submodule_search_locations) if inner else None
+                yield name, Path(folder, *inner).with_suffix(".py") if folder else Path(spec.origin or "")
 
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #ee2e5686
 def _function_parts(function: FunctionType) -> dict[str, Any]:
@@ -83,7 +90,7 @@ def _function_parts(function: FunctionType) -> dict[str, Any]:
         return {"wrapped": vars(function)["__wrapped__"]} if "__wrapped__" in vars(function) else closure_of(function)
     code, defaults = function.__code__, function.__defaults__ or ()
     names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-    variables = dict(way[-1] for way in reads(function)) | dict(_from_outside(code))
+    variables = dict(way[-1] for way in reads(function)) | dict(_from_outside(function))
     return dict(zip(names, defaults, strict=True)) | (function.__kwdefaults__ or {}) | variables
 
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #f7d93f7c
@@ -93,37 +100,38 @@ def _code_parts(thing: Any) -> dict[str, Any]:
         return _function_parts(thing)
     if isinstance(thing, type):
         return _class_members(thing)
-    if isinstance(thing, MethodType | staticmethod | classmethod | property):
-        return {"function": thing.fget if isinstance(thing, property) else thing.__func__}
-    hooks = hook_tables(thing) if isinstance(thing, nn.Module | Tensor) else []
-    inner = [*dispatched_functions(thing), *(f for table in hooks for f in table.values() if not _is_librarys(f))]
+    if isinstance(thing, MethodType | staticmethod | classmethod):
+        return {"function": thing.__func__}
+    if isinstance(thing, property | cached_property):
+        return {"function": getattr(thing, "fget", unpartial(thing))}
+    tables = hook_tables(thing) if isinstance(thing, nn.Module | Tensor) else []
+    hooks = [f for table in tables for f in table.values() if not is_library(getattr(unpartial(f), "__module__", None))]
+    inner = [*dispatched_functions(thing), *hooks]
     inner += [fields(thing)["__wrapped__"]] if "__wrapped__" in fields(thing) else []  # as under `lru_cache`
     return {f"function {n}": f for n, f in enumerate(inner)} | ({"__class__": type(thing)} if _is_object(thing) else {})
 
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #43aa14c4
-def _is_librarys(hook: Any) -> bool:
-    return is_library(getattr(getattr(hook, "func", hook), "__module__", None))
-
-
 def _is_object(thing: object) -> bool:
     "Whether `thing` is known by its attributes."
     is_value = type(thing) in PLAIN or isinstance(thing, Tensor | np.ndarray | np.generic | type | Enum | Learner)
-    return not is_value and (is_open(thing) or not is_library(type(thing).__module__)) and not _is_container(thing)
+    return not is_value and (is_open(thing) or not is_library(type(thing).__module__)) and not is_container(thing)
 
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #40167222
-def _is_container(thing: object) -> bool:
-    return isinstance(thing, dict | frozenset) or sequence_kind(thing) is not None
+def _is_data(thing: Any) -> bool:
+    return is_container(thing) and len(thing) > SHORT and not callable(first(items_of(thing)))
 
 
 def _value_parts(thing: Any, is_transform: bool) -> dict[str, Any]:
     "The options and the items of `thing`, by the steps that lead to them."
     if isinstance(thing, partial):
         return {".func": thing.func, ".args": thing.args, ".keywords": thing.keywords}
-    if isinstance(thing, MethodType | Learner):
-        return {".model": thing.model} if isinstance(thing, Learner) else {".__self__": thing.__self__}
-    if not _is_container(thing):
+    if isinstance(thing, Learner):
+        return {".model": thing.model}
+    if isinstance(thing, MethodType):
+        return {".__self__": thing.__self__}
+    if not is_container(thing):
         return {f".{name}": v for name, v in options_of(thing, is_transform).items()} if _is_object(thing) else {}
-    if isinstance(thing, set | frozenset) or len(thing) > SHORT and not callable(next(iter(items_of(thing)))):
+    if isinstance(thing, set | frozenset) or _is_data(thing):
         return {}
     if isinstance(thing, dict):
         return {item_step(key, n): value for n, (key, value) in enumerate(thing.items())}
@@ -146,24 +154,10 @@ def _content(thing: Any) -> str:
         return code_digest(thing.__code__)
     if isinstance(thing, Tensor | np.ndarray) and thing.dtype != object:
         return values_digest(thing) if math.prod(thing.shape) > 10 else ""
-    if isinstance(thing, np.ndarray | pd.DataFrame | pd.Series | pd.Index | Image | bytes):
-        return str(value_hash(thing))
-    if _is_container(thing):
-        is_data = len(thing) > SHORT and not callable(next(iter(items_of(thing))))
-        return str(value_hash(list(thing.items()) if isinstance(thing, dict) else thing)) if is_data else ""
-    return _stated(thing)
-
-# %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #d0123587
-def _stated(thing: Any) -> str:
-    if isinstance(thing, torch.Generator | np.random.Generator):
-        seed = (
-            thing.initial_seed()
-            if isinstance(thing, torch.Generator)
-            else getattr(thing.bit_generator.seed_seq, "entropy", 0)
-        )
-        return str(seed) if is_chosen(seed) else ""
-    if isinstance(thing, np.random.RandomState):
-        return str(twister_seed(thing.get_state()[1], numpy_seed) or "")
+    if isinstance(thing, np.ndarray | pd.DataFrame | pd.Series | pd.Index | Image | bytes) or _is_data(thing):
+        return str(value_hash(list(thing.items()) if isinstance(thing, dict) else thing))
+    if isinstance(thing, torch.Generator | np.random.Generator | np.random.RandomState):
+        return seed_of(thing)
     if isinstance(thing, torch.jit.ScriptFunction | torch.jit.ScriptModule):
         return short_hash(re.sub(r"___torch_mangle_\d+\.", "", getattr(thing, "code", "")))
     is_small = str(type(thing).__module__).lstrip("_") in ("operator", "fractions", "decimal", "datetime")
@@ -217,9 +211,13 @@ class Reader:
                 self.settings[at] = _setting(thing, origin, False)
             self.met[id(thing)] = thing
 
+    def functions(self) -> list[FunctionType]:
+        "The user's functions that it has met."
+        return list(filter(is_users_function, self.met.values()))
+
     def names(self) -> set[str]:
-        "The attributes and global variables that the user's functions name."
-        return {name for f in filter(is_users_function, self.met.values()) for name in f.__code__.co_names}
+        "The attributes that those functions use."
+        return set(operands(steps_of(self.functions()), "LOAD_ATTR", "STORE_ATTR"))
 
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #faa4f9ec
 def _code_group(origin: Origin) -> str:
@@ -237,7 +235,7 @@ def _visit(reader: Reader, path: str, thing: Any, origin: Origin) -> Iterator[tu
     passed = constructor_arguments(type(thing))
     for step, part in _value_parts(thing, origin.group == "transforms" and callable(thing)).items():
         below = origin._replace(is_passed=step.lstrip("._") in passed, owner_is_users=is_own)
-        yield child_path(path, step), part, origin if _is_container(thing) else below
+        yield child_path(path, step), part, origin if is_container(thing) else below
     for name, part in _code_parts(thing).items():
         yield child_path(path, f".{name}"), part, Origin(_code_group(origin), through_code=True)
 
@@ -252,8 +250,9 @@ def _setting(thing: Any, origin: Origin, is_own: bool) -> Setting:
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #65164716
 def _names_files(thing: Any) -> bool:
     if is_users_function(thing):
-        texts = [step.value for code in nested_code(thing.__code__) for step in instructions(code)]
-        return any(isinstance(text, str) and re.search(r"^\S*(/|\.[a-z]\w{1,4}$)", text) for text in texts)
+        return any(
+            isinstance(text, str) and re.search(r"^\S*(/|\.[a-z]\w{1,4}$)", text) for _, text in steps_of([thing])
+        )
     if isinstance(thing, str | os.PathLike):
         return os.path.exists(thing)
     package = str(type(thing).__module__).partition(".")[0]

@@ -30,7 +30,6 @@ from ..progress.parts import metric_parts
 from ...items.fingerprint import sampled
 from ...items.sources import source_of
 from ...state.callbacks import OwnCallback
-from ...state.objects import fields
 
 # %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #f4b7aaf9
 def upgraded_header(contents: dict[str, Any]) -> Any:
@@ -167,7 +166,7 @@ def _array_essence(array: Any, most: int) -> Any:
 
 
 def _split(loader: Any) -> str:
-    source, chosen = source_of(loader), sampled(fields(loader).get("batch_sampler"))
+    source, chosen = source_of(loader), sampled(loader)
     text = json.dumps([_essence(collection, _ROWS) for collection in (*collections_of(source), chosen)])
     return f"{len(chosen) or source.n_items} rows, hash {short_hash(text, 10)}"
 

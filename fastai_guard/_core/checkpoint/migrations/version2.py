@@ -122,7 +122,7 @@ def collections_of(source: Source) -> list[Any]:
 
 # %% ../../../../nbs/core/checkpoint/migrations/version2.ipynb #b6404c20
 def _columns(source: Source) -> dict[str, list[int]]:
-    columns = {"sampler": sampled(fields(source.loader).get("batch_sampler"))}
+    columns = {"sampler": sampled(source.loader)}
     used = {name for key in ("cat_names", "cont_names", "y_names") for name in L(fields(source.dataset).get(key))}
     for number, rows in enumerate({id(rows): rows for rows in collections_of(source)}.values()):
         if isinstance(rows, pd.DataFrame):
