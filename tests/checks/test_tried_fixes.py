@@ -90,7 +90,9 @@ def test_class_weights_outlast_a_fix_of_two_steps():
 @pytest.mark.parametrize("app", ["vision", "text_classifier", "language_model"])
 def test_trials_in_the_middle_of_a_batch_do_not_change_the_fit(app):
     def fitted(guard):
-        learn = build(app, guard, metrics=fastai.accuracy)
+        learn = build(
+            app, guard, [fastai.EarlyStoppingCallback(), fastai.GradientAccumulation(16)], metrics=fastai.accuracy
+        )
         learn.loss_func = fastai.BaseLoss(nn.NLLLoss)
         learn.fit(2)
         assert not guard or learn.guard.findings[0].evidence["tried"]
@@ -149,6 +151,17 @@ def test_a_fault_that_is_left_after_the_fix_is_named():
     finding = first_finding(classifier(fastai.MSELossFlat(), Apply(lambda x: x.softmax(1))))
     assert finding.fix == "learn.loss_func = CrossEntropyLossFlat()"
     assert not finding.evidence["tried"] and "Remove the softmax" in finding.message
+
+
+def test_a_tracker_that_would_lose_its_metric_is_named():
+    saver = fastai.EarlyStoppingCallback("mae", comp=np.less)
+    finding = first_finding(classifier(F.cross_entropy, metrics=fastai.mae, cbs=saver))
+    assert not finding.evidence["tried"] and "EarlyStoppingCallback watches 'mae'" in finding.message
+
+
+@pytest.mark.parametrize("y", [Y + 1, Y.where(Y != 3, -100)], ids=["from 1", "some left out"])
+def test_class_numbers_are_not_made_a_regression_because_that_would_run(y):
+    assert first_finding(classifier(fastai.MSELossFlat(), y=y)).fix == "learn.loss_func = CrossEntropyLossFlat()"
 
 
 def test_an_activation_that_also_runs_between_the_layers_stays():

@@ -25,6 +25,7 @@ from .loss.last_step import output_bounds
 from .loss.targets import TargetsSeen, targets_of
 from .metrics.early import easy_batch, run_metrics
 from .metrics.mismatch import Scored, is_out_of_resources
+from .metrics.trackers import Tracking, trackers_of
 from .proposals import Proposal
 from .registry import Crash, Moment, findings_at
 from ..fit.replay import Batch, harmless, predict, shaping_cbs
@@ -63,6 +64,9 @@ def _after_prediction(learn: Learner, reporter: Reporter) -> list[Finding]:
     if easy := easy_batch(learn.pred, learn.y):  # it has every class, as the validation set will
         learn.pred, learn.yb = easy[0].detach(), easy[1:]
         found += findings_at(run_metrics(learn, bounds), reporter)
+    if trackers := trackers_of(learn):  # one may watch a metric that the fix replaces
+        learn.recorder.before_fit()
+        found += findings_at(Tracking(learn, trackers), reporter)
     return found
 
 # %% ../../../nbs/core/checks/fixing.ipynb #12b3f8f5
@@ -116,7 +120,8 @@ def _best_attempt(run: Callable[[str], list[Finding]], finding: Finding) -> Atte
     ):
         if not left:
             return code, left
-        if all(other.severity != "error" or other.code == "metric-mismatch" for other in left):
+        crashes = [other for other in left if other.severity == "error" and other.code != "metric-mismatch"]
+        if all(other.fix and other.code != finding.code for other in crashes):
             best = best if best and len(best[1]) <= len(left) else (code, left)
     return best
 

@@ -155,7 +155,7 @@ def _flat_curve(curve: Curve) -> list[Finding]:
     if fall > max(min(abs(losses[0]) * SMALLEST_FALL, noise), abs(losses[0]) * 1e-4):  # the last is rounding
         return []
     message = f"The loss never fell during the sweep (it began at {losses[0]:.4g}), so no rate can be read from it."
-    fix = "learn.diagnose()  # if it finds nothing, widen start_lr and end_lr; a model that has converged is flat too"
+    fix = "learn.diagnose(budget=600)  # or widen start_lr and end_lr; a model that has converged is flat too"
     return [warning("flat-curve", message, fix=fix, loss=float(losses[0]))]
 
 # %% ../../../nbs/core/sweep/curve.ipynb #eff80361

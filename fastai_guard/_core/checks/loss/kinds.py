@@ -107,7 +107,7 @@ def is_binary(y: Tensor) -> bool:
 def task_of(learn: Learner, kind: LossKind | None, pred: Tensor, y: Tensor) -> LossKind:
     "The kind of loss that the targets `y` call for, where they are now under one of `kind`."
     if axis := class_axis(pred, y):
-        have_outputs = 0 <= y.min() and y.max() < pred.shape[axis] and data_kind(learn) != "numbers"
+        have_outputs = 0 <= y.float().median() < pred.shape[axis] and data_kind(learn) != "numbers"
         return "classes" if is_whole(y) and (kind == "classes" or have_outputs) else "numbers"
     if "binary" in (kind, data_kind(learn)) and (is_whole(y) or 0 <= y.min() and y.max() <= 1):
         return "binary"
