@@ -34,7 +34,7 @@ def _machine(learn: Learner) -> str:
 def _sampled(path: str, t: Tensor) -> tuple[str, str]:
     "The mean size of some values of `t` with its standard error, and a rough text that stands for them."
     values = plain(t).flatten()[:4096].cpu() if t.layout == torch.strided else torch.ones(1, device="cpu")
-    sizes = np.nan_to_num(values.cdouble().abs().numpy(), posinf=0)  # a mask holds booleans or infinities
+    sizes = np.nan_to_num(values.to(torch.cdouble).abs().numpy(), posinf=0)  # a mask holds booleans or infinities
     is_a_sample = len(sizes) >= _LEAST_VALUES and ".running_" not in path  # BatchNorm's all follow one batch
     error = sizes.std() / len(sizes) ** 0.5 if is_a_sample else math.inf
     if not np.ptp(sizes):

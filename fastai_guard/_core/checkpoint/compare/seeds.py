@@ -42,7 +42,7 @@ def _python_seed(key: list[int], n: int) -> int:
     return (this - (_PYTHONS_START[n] ^ _spread(before) * 1664525)) % 2**32
 
 
-_PYTHONS_START = np.random.RandomState(19650218).get_state()[1].tolist()
+_PYTHONS_START = np.random.RandomState(19650218).get_state(legacy=False)["state"]["key"].tolist()
 
 # %% ../../../../nbs/core/checkpoint/compare/seeds.ipynb #6d03244f
 _MOST_BLOCKS = 32
