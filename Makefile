@@ -16,7 +16,7 @@ demo: $(VENV)/.has-dev $(VENV)/.has-test
 QUICK_NOTEBOOKS = nbs/core nbs/faults
 QUICK_TESTS = $(addprefix tests/, base/test_notebooks.py base/test_registry.py base/test_released.py base/test_upstream.py \
 	checkpoint/test_formats.py checks/test_fixes.py checks/test_no_false_alarms.py diagnosis guard/test_numerics.py \
-	recovery/test_bad_data.py state/test_snapshots.py sweep/test_sweep.py)
+	recovery/test_bad_data.py recovery/test_differential.py state/test_snapshots.py sweep/test_sweep.py)
 
 test: lint check-export $(VENV)/.has-test
 	$(NOTEBOOKS) $(QUICK_NOTEBOOKS)
@@ -54,7 +54,7 @@ test-versions: .venv-oldest/.has-pins .venv-newest/.has-pins
 
 # glibc's heap trimming can slow either side of a comparison by half, so it is pinned.
 # recovery.py reads the best rates that regret.py finds.
-ONLY ?= costs fits sweeps checkpoints data regret recovery stuck
+ONLY ?= costs fits sweeps checkpoints data regret recovery stuck fixes
 bench: $(VENV)/.has-bench
 	for script in $(ONLY); do \
 		MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 PYTHONPATH=tests \

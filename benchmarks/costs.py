@@ -4,11 +4,14 @@ Each time is a ratio to the same fit without the guard, from the same run. `--qu
 see that the script works. Nothing here calls the garbage collector, since a user would not.
 """
 
+import compileall
 import resource
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
 from statistics import median, quantiles
 from typing import Any, NamedTuple
 
@@ -18,6 +21,7 @@ from fastai.torch_core import params
 from models import Build, resnet, small
 from timing import seconds
 
+import fastai_guard
 from fastai_guard import GuardCB
 
 QUICK = "--quick" in sys.argv
@@ -60,7 +64,7 @@ class Row(NamedTuple):
 
 
 ROWS = [
-    Row("Small network, 2 epochs of 100 batches", small, 2, 100, 60, 1.00),
+    Row("Small network, 2 epochs of 100 batches", small, 2, 100, 60, 0.95),
     Row("ResNet-18, one-epoch fits of 12 batches", resnet, 1, 12, 24, 1.03),
     Row("The same with a frozen body", frozen_resnet, 1, 12, 30, 1.03),
     Row("Small network with a table of 100,000 lists, 10 epochs of 100 batches", with_table, 10, 100, 6, 1.25),
@@ -104,7 +108,26 @@ def memory_rows(fits: int) -> None:
         print(f"| {name} | {second:,.0f} MB | {last:,.0f} MB | {last / second:.2f} |", flush=True)
 
 
+TIMED_IMPORT = """
+from time import perf_counter as now
+start = now()
+import fastai.tabular.all
+between = now()
+import fastai_guard
+print(between - start, now() - between)
+"""
+
+
+def import_times(rounds: int) -> None:
+    "Each round is a new process. The package is compiled first, as pip does when it installs it."
+    compileall.compile_dir(Path(fastai_guard.__file__).parent, quiet=1)
+    runs = [subprocess.check_output([sys.executable, "-Wignore", "-c", TIMED_IMPORT]).split() for _ in range(rounds)]
+    stock, added = (median(map(float, times)) for times in zip(*runs, strict=True))
+    print(f"\nImporting the package adds {added:.2f} s to the {stock:.1f} s of `fastai.tabular.all`.")
+
+
 if __name__ == "__main__":
+    import_times(1 if QUICK else 5)
     torch.set_num_threads(1)
     memory_rows(3 if QUICK else 20)  # first: on Linux a new process starts from its parent's peak
     print("\n| Fit | Stock | Guarded / stock | Quartiles | Target |\n|---|---|---|---|---|")

@@ -32,7 +32,7 @@ from fastai_guard._core.base.tensors import (
     stored,
     tensors_in,
 )
-from ...base.upstream import buffer_table, is_fastais, times_written
+from ...base.upstream import buffer_table, is_fastais, plain_tensor_calls, times_written
 from ...checks.learning.progress import FIRST_BATCHES
 from ...checks.registry import BadBatch, Batch, findings_at
 from ...fit.context import Fit, Watcher
@@ -121,7 +121,7 @@ class ScreenWatcher(Watcher):
 
     def read(self, *groups: list[Tensor]) -> list[float]:
         "The loss and a checksum of each group, averaged over the ranks. Raises if a label was masked."
-        with torch.no_grad():
+        with torch.no_grad(), plain_tensor_calls():
             loss = stored(self.learn.loss).float()
             values = [loss.mean() if loss.ndim else loss, *(checksum(group, loss.device) for group in groups)]
             *numbers, bad_labels = self.ranks.mean(torch.stack([*values, self.labels.flag(loss)])).tolist()
