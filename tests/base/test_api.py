@@ -23,7 +23,7 @@ from fastai_guard._core.base.codes import CODES
 
 
 def test_only_the_documented_names_are_public():
-    names = {"GuardCB", "CheckpointCB", "Snapshot", "Report", "Finding", "GuardError", "GuardWarning"}
+    names = {"GuardCB", "CheckpointCB", "Snapshot", "Report", "Finding", "GuardError", "GuardWarning", "explain"}
     assert set(fastai_guard.__all__) == set(fastai_guard.all.__all__) == names
     assert {name for name in vars(fastai_guard) if name[0] != "_"} == names | {"all"}
 

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'LoaderIterator', 'Fetcher', 'WorkerError',
            'StreamFetcher', 'NEXT_KEYS', 'ITERATED_DATASET', 'after_backward_pass', 'OPTIMIZER_FLAGS', 'DRAWN_INDICES',
-           'LOADER_DEVICE', 'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'METRICS', 'SCALER_FIELDS',
-           'FRAMEWORKS', 'hook_tables', 'buffer_table', 'state_metadata', 'unwrap', 'norms', 'flattened', 'copy_all',
-           'plain_tensor_calls', 'sparse_values', 'saved_result', 'memory_address', 'times_written',
-           'dispatched_functions', 'function_of', 'has_stock_dispatch', 'set_batch', 'run_epochs', 'drop_batch',
-           'unpartial', 'is_fastais', 'is_users', 'package_of']
+           'LOADER_DEVICE', 'WORKER_ITERATOR', 'STORED_ARGUMENTS', 'BATCH_ATTRIBUTES', 'LOOP_STAGES', 'METRICS',
+           'SCALER_FIELDS', 'FRAMEWORKS', 'hook_tables', 'buffer_table', 'state_metadata', 'unwrap', 'norms',
+           'flattened', 'copy_all', 'plain_tensor_calls', 'sparse_values', 'saved_result', 'memory_address',
+           'times_written', 'dispatched_functions', 'function_of', 'has_stock_dispatch', 'set_batch', 'run_epochs',
+           'drop_batch', 'unpartial', 'is_fastais', 'is_users', 'package_of']
 
 # %% ../../../nbs/core/base/upstream.ipynb #7d8f379f
 import inspect
@@ -119,6 +119,14 @@ LOADER_DEVICE = "_device"
 WORKER_ITERATOR = "_iterator"  # where a PyTorch loader keeps its persistent workers
 STORED_ARGUMENTS = "__stored_args__"
 BATCH_ATTRIBUTES = ("dl", "xb", "yb", "pred", "loss", "loss_grad")
+LOOP_STAGES = {  # how far a batch has got, by the innermost method of the learner that is running
+    "create_opt": "optimizer",
+    "freeze_to": "optimizer",
+    "_with_events": "between",
+    "_do_one_batch": "loss",
+    "_backward": "backward",
+    "_step": "step",
+}
 METRICS = "_metrics"  # where a learner keeps them
 SCALER_FIELDS = {  # for a GradScaler's `state_dict`: the attribute in use, and that before the first batch
     "scale": ("_scale", "_init_scale"),
