@@ -207,7 +207,7 @@ def test_a_long_fix_for_broken_files_keeps_those_of_another_size():
     learn = start(on_folder)
     for file in files[1:13]:
         file.write_bytes(b"?")
-    write(files[20], drawn(0, zoom=3))
+    write(files[20], drawn(int(files[20].stem), zoom=3))
     broken, sizes = learn.check_data()
     exec(broken.fix.rpartition(": ")[2], scope := {"files": files, "learn": learn})
     assert scope["files"] == files[:1] + files[13:] and "Resize(16)" in sizes.fix
@@ -217,7 +217,7 @@ def test_a_long_fix_for_broken_files_keeps_those_of_another_size():
 def test_texts_of_any_length_are_fine_and_a_long_copy_is_a_leak(is_lm):
     rng = np.random.default_rng(0)
     texts = [" ".join(f"w{n}" for n in rng.integers(90, size=rng.integers(40, 70))) for _ in range(40)]
-    texts[35] = texts[2]
+    texts[35] = texts[3]
     words = TextBlock(Tokenizer(BaseTokenizer(), rules=[]), is_lm=is_lm, seq_len=8, min_freq=1)
     blocks, getters = ([words], [ItemGetter(0)]) if is_lm else ([words, CategoryBlock], [ItemGetter(0), ItemGetter(1)])
     block = DataBlock(blocks, getters=getters, splitter=IndexSplitter(list(range(30, 40))))

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['ROWS_IN_A_CHUNK', 'SAMPLED_CHUNKS', 'FEW_LABELS', 'Chunk', 'read_chunk', 'why_not_scanned', 'ItemNotes', 'fill',
            'AllItems', 'traceback_line', 'items_that_stop_a_loader', 'no_items', 'values_not_finite',
-           'labels_without_class', 'leak_by_content', 'copy_of_target', 'shift_in_scans', 'sorted_scan']
+           'labels_without_class', 'same_content', 'target_given_away', 'shift_in_scans', 'sorted_scan']
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #f46b4564
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ from fastai_guard._core.checks.data.bad_items import (
     shapes_of,
 )
 from .classes import Classes
+from .copies import NO_PAIRS, Content, copies, join_copied_pictures, two_labels
 from .split_leak import leaks
 from fastai_guard._core.checks.data.split_shift import (
     InputSample,
@@ -46,7 +48,7 @@ from fastai_guard._core.checks.data.split_shift import (
     shift_finding,
     split_shift,
 )
-from .target_leak import target_among_inputs
+from .target_leak import target_leaks
 from .unseen_labels import WITHOUT_CLASS, unseen_table_label
 from .unshuffled import expects_classes, keeps_dataset_order, label_candidates, unshuffled
 from ..loss.kinds import is_users_loss
@@ -68,9 +70,18 @@ from ..registry import Inspection, Moment, check
 from ..setup.loaders import empty_loader
 from ...fit.replay import Batch, replay
 from ...items.content import content_digest, inputs_and_targets, nonfinite_name, rows_of
+from ...items.pictures import brightness, is_blank, picture_in, shrunk
 from ...items.positions import row_positions
-from ...items.sources import Problem, Source, chunks_of, evenly_spaced, length, split_sources
-from ...items.tables import Table, numbers, row_digests, target_columns
+from fastai_guard._core.items.sources import (
+    Problem,
+    Source,
+    are_two_sets,
+    chunks_of,
+    evenly_spaced,
+    length,
+    split_sources,
+)
+from ...items.tables import Table, numbers, target_columns
 from ...state import network
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #9a937108
@@ -79,7 +90,7 @@ class Chunk:
 
     def __init__(self) -> None:
         self.digests, self.shapes, self.nonfinite = dict[int, int](), dict[int, Shapes](), dict[int, BadValues]()
-        self.problems, self.collate_error = list[Problem](), ""
+        self.thumbnails, self.problems, self.collate_error = dict[int, np.ndarray](), list[Problem](), ""
         self.batches: list[tuple[Sequence[int], Any]] = []  # positions, and those items collated
 
 
@@ -104,7 +115,10 @@ def read_chunk(source: Source, load: Callable[[int], Any], positions: range) -> 
 
     def read(position: int) -> Any:
         item = loaded[position] if position in loaded else load(position)
-        chunk.digests[position] = content_digest(item, source.n_inp)
+        picture = picture_in(item, source.n_inp)
+        chunk.digests[position] = digest = 0 if picture and is_blank(picture) else content_digest(item, source.n_inp)
+        if picture and digest and np.isfinite(thumbnail := brightness(shrunk(picture))).all():
+            chunk.thumbnails[position] = thumbnail
         if source.is_language_model or item is None or (item := source.transform(item)) is None:
             return None
         chunk.shapes[position] = shapes_of(item)
@@ -162,7 +176,7 @@ class ItemNotes:
 
     def __init__(self, source: Source, classes: Classes) -> None:
         self.source, self.classes = source, classes
-        self.digests = np.zeros(source.n_items if source.table is None else 0, np.uint64)
+        self.content = Content(source, np.zeros(source.n_items if source.table is None else 0, np.uint64), {})
         self.by_shapes = defaultdict[Shapes, MutableSequence[int]](partial(array, "q"))
         self.nonfinite = defaultdict[BadValues, list[int]](list)
         self.problems, self.from_transforms, self.samples = list[Problem](), list[Finding](), list[InputSample]()
@@ -236,7 +250,8 @@ def _note_items(notes: ItemNotes, runs: list[range]) -> Iterator[range]:
     source, sampled = notes.source, evenly_spaced(len(runs), SAMPLED_CHUNKS)
     work = partial(read_chunk, source, source.load)
     for n, chunk in enumerate(source.in_workers(work, runs) if source.is_indexed else _stream_chunks(source, runs)):
-        notes.digests[list(chunk.digests)] = list(chunk.digests.values())
+        notes.content.digests[list(chunk.digests)] = list(chunk.digests.values())
+        notes.content.thumbnails.update(chunk.thumbnails)
         notes.problems += chunk.problems
         notes.collate_error = notes.collate_error or chunk.collate_error
         for position, shapes in chunk.shapes.items():
@@ -365,21 +380,26 @@ def labels_without_class(at: AllItems) -> Iterator[Finding]:
             yield _without_class(at.learn, notes, labels)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #d4199c04
-@check("split-leak")
-def leak_by_content(at: AllItems) -> Iterator[Finding]:
-    "Validation items that are training items too, under the same name or another."
-    if (train := at.notes_on("training")) and (valid := at.notes_on("validation")):
-        digests = [
-            each.digests if each.source.table is None else row_digests(each.source.table) for each in (train, valid)
-        ]
-        yield from leaks(train.source, valid.source, digests)
+@check("split-leak", "label-suspect")
+def same_content(at: AllItems) -> Iterator[Finding]:
+    "Validation items that are training items too, under the same name or another, and inputs with two labels."
+    contents = list({id(notes.source.dataset): notes.content for notes in at.read if notes.source.is_indexed}.values())
+    with ExitStack() as stack:
+        for content in contents:
+            stack.enter_context(content.source.reading())
+        join_copied_pictures(contents)
+        if (train := at.notes_on("training")) and (valid := at.notes_on("validation")):
+            copied = copies(train.content, valid.content) if are_two_sets(train.source, valid.source) else NO_PAIRS
+            yield from leaks(train.source, valid.source, copied)
+        for pair in combinations_with_replacement(contents, 2):
+            yield from two_labels(*pair)
 
 
 @check("target-leak")
-def copy_of_target(at: AllItems) -> Iterator[Finding]:
-    "A copy of a table's target among its inputs."
+def target_given_away(at: AllItems) -> Iterator[Finding]:
+    "A column of a table that is a copy of the target, or that predicts it alone."
     if at.notes_on("training"):
-        yield from target_among_inputs(Inspection(at.learn))
+        yield from target_leaks(at.learn)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #1f0f9583
 @check("split-shift")
