@@ -64,8 +64,9 @@ OTHER_TESTS = {  # that follow a code's fix, and then train
 }
 NO_CODE_TO_PASTE = {
     "The data must be corrected, and the loaders built again.": (
-        "nonfinite-input many-skipped bad-item split-leak target-leak split-shift"
+        "nonfinite-input many-skipped bad-item split-leak target-leak split-shift input-shift"
     ),
+    "The fix is another call, which its fault page runs.": "preprocessing-mismatch no-labels",
     "The loaders or a callback must be built with another argument.": "worker-died monitor-mismatch",
     "The weights are spoilt, so the model must be built or loaded again.": "blow-up",
     "The user's own source must be edited.": "guard-bypassed export-failed cannot-restore",

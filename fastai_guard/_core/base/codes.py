@@ -51,6 +51,9 @@ CODES = {
     "split-leak": "Validation items are also in the training set.",
     "target-leak": "The target is among the inputs.",
     "split-shift": "Training and validation inputs are on very different scales.",
+    "input-shift": "The items to predict on are unlike the training items.",
+    "preprocessing-mismatch": "A loader prepares its items in another way than the learner's own loaders.",
+    "no-labels": "`validate` was given a loader without labels.",
     "unshuffled": "The training batches come sorted by class.",
     "argument-mismatch": "fastai was given an argument that it cannot use.",
     "out-of-memory": "A batch does not fit into the GPU's memory.",
@@ -85,6 +88,7 @@ CAUSED_BY = {
     "blow-up": ["diverged", "output-mismatch", "loss-broadcast", "target-mismatch"],
     "not-learning": ["blow-up"],
     "bad-item": ["target-mismatch"],
+    "input-shift": ["preprocessing-mismatch"],
     "flat-curve": ["no-suggestion"],
 }
 

@@ -93,7 +93,11 @@ class Report:
     def _headline(self) -> str:
         hint = " The report's bad_items lists every item, and its show_items() draws them."
         names_items = any(finding.evidence.get("items") for finding in self)
-        return f"{counted(len(self), 'finding')}.{hint if names_items else ''}" if self else "No faults found."
+        if self:
+            return f"{counted(len(self), 'finding')}.{hint if names_items else ''}"
+        if any(sentence.startswith(("Not ", "Switched off")) for sentence in self._scope):
+            return "No findings, but not everything was checked."
+        return "No faults found." if self._scope else "No findings."
 
     def __repr__(self) -> str:
         table = [pd.DataFrame(self._groups, columns=_GROUP_COLUMNS).to_string(index=False)] if self._groups else []

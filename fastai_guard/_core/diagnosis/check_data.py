@@ -18,11 +18,13 @@ from ..base.findings import counted
 from ..base.report import Report
 from ..checks.data.classes import Classes
 from ..checks.data.every_item import AllItems, ItemNotes, fill, traceback_line, why_not_scanned
+from ..checks.predictions.new_items import NewItems, some_inputs
+from ..checks.predictions.scales import is_compared
 from .collector import Collector, unexplained
 from ..fit.callback import guards_of
 from ..items.names import Loader
 from ..items.showing import drawers
-from ..items.sources import Source, source_of
+from ..items.sources import Source, source_of, split_sources
 
 # %% ../../../nbs/core/diagnosis/check_data.ipynb #dc857ee7
 def _chosen(learn: Learner, dl: Loader | None) -> list[Source]:
@@ -63,6 +65,10 @@ def check_data(
         except Exception as error:  # not of one item: a batch transform has failed, or a worker has died
             collector.record([replace(unexplained(error), fix=traceback_line(source.split))])
     collector.check(AllItems(self, read))
+    for source in (notes.source for notes in read if notes.source.split != "training" and notes.source.n_items):
+        collector.check(at := NewItems(self, split_sources(self)[0], source, some_inputs(source)))
+        if source.split == "test" and not is_compared(at):
+            left_out.append("whether the test items are like the training items, as there is too little to compare")
     loaders = {notes.source.split: notes.source.loader for notes in read}
     return Report(
         collector.findings(), scope=_scope(read, left_out, classes) + collector.switched_off(), drawers=drawers(loaders)

@@ -161,6 +161,7 @@ _POSITIONAL = {
     "fine_tune": "epochs base_lr freeze_epochs lr_mult pct_start div",
     "lr_find": "start_lr end_lr num_it stop_div show_plot suggest_funcs",
     "get_preds": "ds_idx dl with_input with_decoded with_loss act inner reorder cbs",
+    "validate": "ds_idx dl cbs",
     "export": "fname pickle_module pickle_protocol",
 }
 

@@ -6,8 +6,8 @@
 __all__ = ['FEWEST_VALUES', 'TREND', 'GAP_IN_ALL', 'GAP_IN_ONE', 'GAP_IN_ONE_SMALLER', 'SAME_SHARE_OF_ZEROS', 'GAP_IN_BRIGHTEST',
            'NORMALISED_SPREAD', 'NORMALISED_NEGATIVES', 'MOST_COLUMNS', 'VALUES_OF_AN_ITEM', 'InputSample',
            'SAMPLED_ITEMS', 'SAMPLED_ROWS', 'SERIES', 'NO_SPREAD', 'HUGE', 'gap', 'is_drift', 'shifted_columns',
-           'is_shifted', 'input_sample', 'joined_samples', 'Shift', 'first_shift', 'spread_sample', 'shift_finding',
-           'FirstBatches', 'split_shift', 'constant_in_training']
+           'is_shifted', 'input_sample', 'joined_samples', 'Shift', 'first_shift', 'spread_sample', 'span',
+           'shift_finding', 'FirstBatches', 'split_shift', 'constant_in_training']
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #d5d25573
 from collections.abc import Iterable, Iterator
@@ -177,7 +177,8 @@ def spread_sample(source: Source) -> InputSample:
 SERIES = 0.8  # the correlation of each sampled value with the next
 
 
-def _span(values: np.ndarray) -> str:
+def span(values: np.ndarray) -> str:
+    "The range of nearly all `values`, in words."
     low, high = np.quantile(values[np.isfinite(values)], [0.02, 0.98])
     return f"{low:.3g} to {high:.3g}"
 
@@ -191,7 +192,7 @@ def shift_finding(shift: Shift, table: Table | None = None) -> Finding:
     where = f" in column {shown}" if is_partial else ""
     subject = f"column {names[0]!r} runs" if names else "the values run"
     message = f"The training and validation inputs are on very different scales{where}."
-    message += f"\n{subject} from {_span(train)} in training, and from {_span(valid)} in validation"
+    message += f"\n{subject} from {span(train)} in training, and from {span(valid)} in validation"
     fix = "Apply the same scaling to both splits, with the mean and the standard deviation of the training set."
     if is_partial or (table is not None and names):
         fix = f"Convert column {shown} to the same units in both splits, and build the loaders again."

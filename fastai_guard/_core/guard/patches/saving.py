@@ -25,6 +25,7 @@ from fastcore.xtras import join_path_file
 from ...base.files import replacing
 from ...base.upstream import state_metadata
 from ...checks.files.pickling import ExportFailed
+from ...checks.predictions.categories import usual_unknowns
 from ...fit.callback import reporter_of
 from ...fit.context import running
 from ...fit.files import note_saved
@@ -35,6 +36,7 @@ from fastai_guard._core.fit.wrapping import (
     defaults_of,
     intercepted,
     own_classes_unwrapped,
+    replaced,
     with_entry,
 )
 from ..moments.crashes import explain
@@ -120,6 +122,7 @@ def _export(stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
             return stock(learn, *args, **kwargs)
         options, reporter = defaults_of(stock) | by_name(stock, "export", args, kwargs), reporter_of(learn)
         stack.enter_context(_without_own_cbs(learn))
+        stack.enter_context(replaced(learn, "usual_unknowns", usual_unknowns(learn)))
         if _writes_the_file(stock) and isinstance(options["fname"], str | Path):
             args, kwargs = (), options | {"fname": stack.enter_context(draft_of(learn.path / options["fname"]))}
         try:
