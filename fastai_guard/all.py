@@ -20,6 +20,7 @@ _all_ = ["GuardCB", "CheckpointCB", "Snapshot", "Finding", "Report", "GuardError
 from ._core.checkpoint.migrations import pickles as _pickles  # noqa: F401
 from ._core.diagnosis import check_data as _check_data  # noqa: F401
 from ._core.diagnosis import diagnose as _diagnose  # noqa: F401
+from ._core.diagnosis import review as _review  # noqa: F401
 from ._core.diagnosis import snapshot as _snapshot  # noqa: F401
 from ._core.guard.patches import fitting as _fitting  # noqa: F401
 from ._core.guard.patches import loading as _loading  # noqa: F401

@@ -87,6 +87,7 @@ CAUSED_BY = {
     "nonfinite-state": ["nonfinite-gradient"],
     "blow-up": ["diverged", "output-mismatch", "loss-broadcast", "target-mismatch"],
     "not-learning": ["blow-up"],
+    "class-ignored": ["not-learning"],
     "bad-item": ["target-mismatch"],
     "input-shift": ["preprocessing-mismatch"],
     "flat-curve": ["no-suggestion"],

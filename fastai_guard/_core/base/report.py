@@ -50,6 +50,7 @@ class Report:
     "What the guard found. Loop over it for the `Finding`s, print it, or show it in a notebook."
 
     _drawers: Mapping[str, Drawer] = MappingProxyType({})  # By split
+    _picture: Callable[[], str] = str
 
     def __init__(
         self,
@@ -57,14 +58,15 @@ class Report:
         groups: Iterable[Sequence[object]] = (),
         scope: Iterable[str] = (),  # Sentences on what was and was not checked
         drawers: Mapping[str, Drawer] = _drawers,
+        picture: Callable[[], str] = str,  # Gives HTML that a notebook shows below the text
     ) -> None:
-        self._findings, self._scope = list(findings), list(scope)
+        self._findings, self._scope, self._picture = list(findings), list(scope), picture
         self._groups = [[str(cell) for cell in row] for row in groups]
         splits = {finding.evidence.get("split") for finding in self._findings if finding.evidence.get("items")}
         self._drawers = {split: draw for split, draw in drawers.items() if split in splits}
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_drawers"}
+        return {name: value for name, value in vars(self).items() if name not in ("_drawers", "_picture")}
 
     def __iter__(self) -> Iterator[Finding]:
         return iter(self._findings)
@@ -106,4 +108,4 @@ class Report:
     def _repr_html_(self) -> str:
         table = pd.DataFrame(self._groups, columns=_GROUP_COLUMNS).to_html(index=False) if self._groups else ""
         parts = [*map(_html_finding, self), *(f"<p>{escape(sentence)}</p>" for sentence in self._scope), table]
-        return f"<div><p><b>{self._headline()}</b></p>{''.join(parts)}</div>"
+        return f"<div><p><b>{self._headline()}</b></p>{''.join(parts)}{self._picture()}</div>"

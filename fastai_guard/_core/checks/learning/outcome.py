@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['HUGE_INPUT', 'HUGE_TARGET', 'MOSTLY_DEAD', 'BY_EXPERIMENT', 'HARDLY_MOVED', 'MOVED_FAR', 'LEAP', 'LEAST_STEPS',
-           'BEYOND_NOISE', 'Trained', 'Cause', 'blown_up', 'no_better_than_constant', 'never_stepped']
+           'LEAST_BATCHES', 'FAR_WORSE', 'FAR_WORSE_STEPS', 'EVEN_ODDS', 'QUARTERS_AHEAD', 'BEYOND_NOISE', 'Trained',
+           'Cause', 'blown_up', 'no_better_than_constant', 'never_stepped']
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #20cc7951
 from collections.abc import Iterator, Sequence
@@ -20,11 +21,13 @@ from ...base.findings import Finding, noted, warning
 from fastai_guard._core.checks.learning.progress import (
     FIRST_BATCHES,
     STAYED_UP,
+    WINDOW,
     LossLog,
+    Scores,
     blow_up_limit,
     first_level,
     has_blown_up,
-    is_still_improving,
+    last_fall,
     scores,
 )
 from .vitals import Vitals, WeightSample, vitals
@@ -42,12 +45,23 @@ class Trained(Moment):
     weights: WeightSample  # From before the first step
     xb: Sequence[Any]  # The inputs of a recent training batch
     is_over: bool
+    is_last: bool = True  # False for the first of the two fits of `fine_tune`
 
     @cached_property
     def lr(self) -> float:
         "The highest learning rate of the fit."
         recorded = self.learn.recorder.lrs if "recorder" in vars(self.learn) else []
         return float(max(recorded or [self.learn.opt.hypers[-1]["lr"]]))
+
+    @property
+    def is_regression(self) -> bool:
+        "Whether the loss is known to take the targets for quantities."
+        return self.log.baseline is not None and loss_kind(self.log.baseline.func) == "numbers"
+
+    @cached_property
+    def targets(self) -> torch.Tensor:
+        "Some targets of the first batches."
+        return torch.cat([sample.flatten() for sample in self.log.first_targets]).float()
 
     @cached_property
     def vitals(self) -> Vitals:
@@ -89,12 +103,18 @@ def _bad_inputs(at: Trained) -> Iterator[Cause]:
 
 
 def _huge_targets(at: Trained) -> Iterator[Cause]:
-    if at.log.baseline is None or loss_kind(at.log.baseline.func) != "numbers":
-        return
-    targets = torch.cat(at.log.first_targets).float()
-    if (size := targets.square().nanmean().sqrt().item()) > HUGE_TARGET and first_level(at.log) > size / 2:
+    size = at.targets.square().nanmean().sqrt().item()
+    if at.is_regression and size > HUGE_TARGET and first_level(at.log) > size / 2:
         fix = "Scale the targets, as in (y - y.mean()) / y.std(), and build the model again."
         yield Cause(f"the targets are huge: their typical size is {size:.3g}", fix, {"target_size": size})
+
+# %% ../../../../nbs/core/checks/learning/outcome.ipynb #b1cf5cfd
+def _far_targets(at: Trained) -> Iterator[Cause]:
+    mean = at.targets.mean().item()
+    if at.is_regression and abs(mean) > at.targets.std() and first_level(at.log) < 2 * max(abs(mean), mean**2):
+        note = f"the targets are far from zero, where a new model's answers are: their mean is {mean:.3g}"
+        fix = "Give fastai's learner a y_range a little wider than the targets, or subtract their mean from them."
+        yield Cause(note, fix, {"target_mean": mean})
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #a54d30a3
 def _dead_units(at: Trained) -> Iterator[Cause]:
@@ -148,26 +168,39 @@ def blown_up(at: Trained) -> Iterator[Finding]:
     yield _explained("blow-up", fact, [*_bad_inputs(at), _rise(at)], first=first, best=min(losses), last=last, lr=at.lr)
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #384821ad
-LEAST_STEPS = 200
+LEAST_STEPS, LEAST_BATCHES = 200, 8
+FAR_WORSE, FAR_WORSE_STEPS = 2.5, 60  # times the constant's loss; with fewer steps it is more, in proportion
+EVEN_ODDS = 0.7  # the loss of a coin toss
+QUARTERS_AHEAD = 6
+
+
+def _is_far_behind(at: Trained, found: Scores) -> bool:
+    level = max(found.constant, at.log.first_score, 0 if at.is_regression else EVEN_ODDS)
+    is_far = found.model > level * FAR_WORSE * max(1, FAR_WORSE_STEPS / at.steps)
+    return at.is_over and at.is_last and is_far and found.model - QUARTERS_AHEAD * last_fall(at.log) > level
+
+# %% ../../../../nbs/core/checks/learning/outcome.ipynb #7e11b916
 BEYOND_NOISE = 2  # standard errors
 
 
 @check("not-learning")
 def no_better_than_constant(at: Trained) -> Iterator[Finding]:
     "A model that does no better than a constant, even on its training data."
-    found = scores(at.log) if at.steps >= LEAST_STEPS else None
+    n_batches = len(at.log.losses)
+    found = scores(at.log, min(WINDOW, n_batches // 4)) if at.steps and n_batches >= LEAST_BATCHES else None
     if found is None or not found.is_no_better or has_blown_up(at.log):
         return
-    if not at.is_over and at.vitals.dead_share < 1:
+    is_far = _is_far_behind(at, found)
+    if not is_far and at.steps < LEAST_STEPS or not at.is_over and at.vitals.dead_share < 1:
         return
     causes = [*_bad_inputs(at), *_huge_targets(at), *_dead_units(at)]
-    if not causes and (is_still_improving(at.log) or found.constant - found.model > BEYOND_NOISE * found.noise):
+    if not (causes or is_far) and (last_fall(at.log) or found.constant - found.model > BEYOND_NOISE * found.noise):
         return
     fact = (
         f"The model has not learnt: after {at.steps} steps its training loss is {found.model:.3g}, "
         f"and giving the same answer for every input would score {found.constant:.3g}."
     )
-    causes += _hardly_moved(at)
+    causes += [*(_far_targets(at) if is_far and not causes else ()), *_hardly_moved(at)]
     finding = _explained(
         "not-learning", fact, causes, steps=at.steps, loss=found.model, constant=found.constant, lr=at.lr
     )

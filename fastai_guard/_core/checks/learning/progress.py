@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FIRST_BATCHES', 'STAYED_UP', 'WINDOW', 'NEAR_CONSTANT', 'LEAST_GAIN', 'LEAST_FALL', 'BLOW_UP',
-           'BLOW_UP_WITHOUT_BASELINE', 'LossLog', 'Scores', 'scores', 'looks_stuck', 'is_still_improving', 'Rise',
-           'first_level', 'blow_up_limit', 'has_blown_up']
+           'BLOW_UP_WITHOUT_BASELINE', 'LossLog', 'Scores', 'scores', 'looks_stuck', 'last_fall', 'Rise', 'first_level',
+           'blow_up_limit', 'has_blown_up']
 
 # %% ../../../../nbs/core/checks/learning/progress.ipynb #4c1b660a
 import math
@@ -96,11 +96,11 @@ def looks_stuck(log: LossLog) -> bool:
 LEAST_FALL = 0.02
 
 
-def is_still_improving(log: LossLog) -> bool:
-    "Whether the loss was still falling, by more than its noise, towards the end."
+def last_fall(log: LossLog) -> float:
+    "How far the loss fell in the last quarter of the fit. Zero if that is little, or within its noise."
     before, last = np.array_split(np.array(log.losses), 4)[2:]
-    noise = math.sqrt(np.diff(last).var() / len(last))
-    return bool(before.mean() - last.mean() > max(LEAST_FALL * before.mean(), 2 * noise))
+    fall, noise = before.mean() - last.mean(), math.sqrt(np.diff(last).var() / len(last))
+    return fall if fall > max(LEAST_FALL * before.mean(), 2 * noise) else 0
 
 # %% ../../../../nbs/core/checks/learning/progress.ipynb #d1dd95b8
 class Rise(NamedTuple):

@@ -79,6 +79,7 @@ class LearningWatcher(Watcher):
         steps = self.fit.step.taken
         if self.weights is None or (not steps and (self.is_resumed or not self.has_trained)):
             return
-        at = Trained(self.learn, self.trend.log, steps, self.weights, self.xb, is_over)
+        is_last = self.fit.call.method != "fine_tune" or self.fit.call.finished > 0
+        at = Trained(self.learn, self.trend.log, steps, self.weights, self.xb, is_over, is_last)
         warned = [code for code, finding in self.reporter.first.items() if finding.severity == "warning"]
         self.reporter.report(fault for fault in faults(at, self.reporter, warned) if code_of(fault) not in warned)
