@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -159,6 +160,27 @@ def test_files_are_written_where_they_cannot_be_renamed(number, monkeypatch):
     assert not codes(learn) and sorted(os.listdir("models")) == ["model.pth", "run"]
     assert [file.name for file in Path("models/run").glob("[!.]*")] == ["000000016.pth"]
     assert torch.load("models/model.pth").keys() == learn.model.state_dict().keys()
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
+def test_a_copy_that_is_cut_short_keeps_the_earlier_file(error, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    def cut_short(source, target, copy=shutil.copyfile):
+        if ".draft" not in str(source):
+            return copy(source, target)
+        Path(target).write_bytes(b"half")
+        raise error
+
+    learn = make()
+    earlier = learn.save("model").read_bytes()
+    learn.fit(1)
+    monkeypatch.setattr(os, "replace", refuse)
+    monkeypatch.setattr(shutil, "copyfile", cut_short)
+    with pytest.raises(type(error)):
+        learn.save("model")
+    assert Path("models/model.pth").read_bytes() == earlier and os.listdir("models") == ["model.pth"]
 
 
 # ---- Loops that send their events in a way of their own

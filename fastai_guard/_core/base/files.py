@@ -53,6 +53,19 @@ def remove(file: Path) -> None:
         file.unlink()
 
 # %% ../../../nbs/core/base/files.ipynb #74ba0de6
+def _copy_over(draft: Path, file: Path) -> None:
+    earlier = shutil.copyfile(file, Path(f"{file}.earlier")) if file.exists() else None
+    try:
+        shutil.copyfile(draft, file)
+    except BaseException:
+        if earlier:
+            shutil.copyfile(earlier, file)
+        remove(earlier or file)
+        raise
+    if earlier:
+        remove(earlier)
+
+# %% ../../../nbs/core/base/files.ipynb #3566eac6
 @contextmanager
 def replacing(file: Path, draft: Path) -> Iterator[Path]:
     "A block that writes `draft`. Only if it succeeds does that replace `file`."
@@ -60,7 +73,7 @@ def replacing(file: Path, draft: Path) -> Iterator[Path]:
         yield draft
         _is_done(_sync, draft, os.O_RDWR)
         if not _is_done(os.replace, draft, file):
-            shutil.copyfile(draft, file)
+            _copy_over(draft, file)
     finally:
         remove(draft)
     with suppress(OSError):  # not every system can sync a folder
