@@ -69,7 +69,7 @@ NO_CODE_TO_PASTE = {
     "The fix is another call, which its fault page runs.": "preprocessing-mismatch no-labels",
     "The loaders or a callback must be built with another argument.": "worker-died monitor-mismatch",
     "The weights are spoilt, so the model must be built or loaded again.": "blow-up",
-    "The user's own source must be edited.": "guard-bypassed export-failed cannot-restore",
+    "The user's own source must be edited.": "guard-bypassed export-failed export-needs-code cannot-restore",
     "The fix leads to a further diagnosis, and changes nothing.": "unexplained no-suggestion flat-curve",
     "The user must choose the old run or a new one.": "fit-already-done checkpoint-mismatch checkpoint-changed",
     "The fault is in the disk or its files.": "checkpoint-damaged checkpoint-failed",

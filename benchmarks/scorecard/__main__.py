@@ -9,14 +9,17 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import report
+from .course import judged
 from .faults import FAULTS
 from .recipes import RECIPES
 from .scoring import Outcome, Stock, Verdict, run_fault, run_guarded, run_inspections, run_stock
+from .slips import SLIPS
 from .traits import traits_of
 
 
@@ -24,7 +27,7 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scorecard", description=__doc__)
     parser.add_argument("--recipes", default="", help="a regular expression for the recipes' names or kinds")
     parser.add_argument("--faults", default="", help="a regular expression for the faults' names or codes")
-    parser.add_argument("--only", choices=["recipes", "faults"], help="run one half of the scorecard")
+    parser.add_argument("--only", choices=["recipes", "faults", "slips"], help="run one part of the scorecard")
     parser.add_argument("--seeds", type=int, default=3, help="for each recipe; a fault runs at the first")
     parser.add_argument("--follow", type=int, default=4, help="paste each fault's fix in so many of its recipes")
     parser.add_argument("--processes", type=int, default=1)
@@ -63,19 +66,24 @@ def score_faults(recipes: list[str], args: argparse.Namespace) -> list[Verdict]:
     return run_all(run_fault, jobs, args.processes)
 
 
+def run_slip(step: str, name: str) -> tuple[bool, bool, str]:
+    os.chdir(tempfile.mkdtemp(dir=Path.cwd().parent))
+    return judged(SLIPS[step][name])
+
+
 def main() -> int:
     args, sections, details, passed = arguments(), [], [], True
     recipes = [key for key, recipe in RECIPES.items() if re.search(args.recipes, f"{key} {recipe.kind}")]
     if not recipes or args.seeds < 1:
         sys.exit(f"Nothing to run. Give at least one seed, and a pattern that matches one of: {', '.join(RECIPES)}")
-    if args.only != "faults":
+    if args.only in (None, "recipes"):
         stocks = run_all(run_stock, [(key, seed) for key in recipes for seed in range(args.seeds)], args.processes)
         outcomes = score_recipes(stocks, args)
         runs = [run for method in outcomes.values() for run in method]
         passed = not any(run.problems for run in runs)
         details += [(f"{run.stock.recipe}, seed {run.stock.seed}", run.problems) for run in runs if run.problems]
         sections += [report.sound_runs(outcomes), report.false_alarms(outcomes), report.recipes(stocks)]
-    if args.only != "recipes":
+    if args.only in (None, "faults"):
         verdicts = score_faults(recipes, args)
         details += [
             (f"{v.fault} in {v.recipe}: {'named' if v.named else 'MISSED'}", v.said)
@@ -83,6 +91,11 @@ def main() -> int:
             if v.named is not None
         ]
         sections[2:2] = [report.faults(verdicts), report.misses(verdicts)]
+    if args.only in (None, "slips"):
+        names = [(step, name) for step, slips in SLIPS.items() for name in slips]
+        results = dict(zip(names, run_all(run_slip, names, args.processes), strict=True))
+        details += [(name, [said]) for (_, name), (*_, said) in results.items()]
+        sections.append(report.slips(results))
     if args.verbose:
         sections += ["\n".join([f"--- {title}", *said]) for title, said in details]
     print("\n".join(sections))

@@ -63,6 +63,16 @@ def misses(verdicts: list[Verdict]) -> str:
     return table("Misses", ("Fault", "What came instead", "Recipes"), rows)
 
 
+def slips(results: dict[tuple[str, str], tuple[bool, bool, str]]) -> str:
+    "`results` has, for each step and slip, whether its cause was named, whether its fix worked, and what was said."
+    rows = []
+    for step, keys in groupby(results, lambda key: key[0]).items():
+        named, works, _ = zip(*map(results.get, keys), strict=True)
+        missed = "; ".join(name for (_, name), is_cured in zip(keys, works, strict=True) if not is_cured)
+        rows.append((step.capitalize(), len(keys), sum(named), sum(works), missed))
+    return table("Slips outside a fit", ("Step", "Slips", "True cause", "And a fix that works", "Missed"), rows)
+
+
 def recipes(stocks: list[Stock]) -> str:
     rows = [(f"`{s.recipe}`", RECIPES[s.recipe].kind, RECIPES[s.recipe].name, s.steps) for s in stocks if s.seed == 0]
     return table("The recipes", ("Recipe", "Kind", "What it is", "Steps of its last fit"), rows)

@@ -62,6 +62,7 @@ CODES = {
     "guard-bypassed": "Other code has replaced a part of fastai that the guard needs.",
     "load-mismatch": "A saved model does not fit this learner.",
     "export-failed": "Something in the learner cannot be pickled.",
+    "export-needs-code": "An exported learner loads only where some of your own code can be imported.",
     "no-suggestion": "A sweep has too few points to suggest a rate.",
     "flat-curve": "The loss never fell during a sweep.",
     "cannot-restore": "Some state cannot be copied or put back.",

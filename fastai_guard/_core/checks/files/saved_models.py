@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from fastai.learner import Learner
+from fastai.torch_core import get_model
 from torch import Tensor, nn
 
 from ...base.findings import Finding, fatal, listed, warning
 from ...base.tensors import has_values
+from ..proposals import layer_code
 from ..registry import Moment, check
 from ...items.preparation import COLUMN_ORDER, IMAGES, UNSCALED, Preparation, Scale, Vocab, preparation
 
@@ -43,12 +46,13 @@ def misfits(saved: Mapping[str, Any], model: nn.Module) -> Misfits:
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #73cd5da6
 @dataclass(frozen=True)
 class LoadFailed(Moment):
-    "A module has refused the weights in `file`, and is as it was before."
+    "`module` has refused `state`, which is from `file`."
 
     file: object
-    misfits: Misfits
-    module: str  # The code for that module
+    state: Mapping[str, Any]
+    module: nn.Module  # The model, or a text model's encoder
     saved: Preparation | None = None  # How the data was prepared, if the file says
+    is_restored: bool = False  # Whether `module` is as it was before
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #1af8261c
 _AS_VOCAB = "as vocab= to a TextBlock, or as text_vocab= to TextDataLoaders"
@@ -62,31 +66,35 @@ def _prefix(found: Misfits) -> str:
     return prefix if found.unexpected == [prefix + name for name in found.missing] else ""
 
 
-def _fix_for_text(at: LoadFailed) -> str:
+def _fix_for_text(learn: Learner, found: Misfits, is_encoder: bool) -> str:
     "A text learner has two kinds of file, and a classifier needs the words of its language model."
-    found, is_encoder = at.misfits, at.module != "learn.model"
+    if not hasattr(learn, "load_encoder"):
+        return ""
     if is_encoder and {"model", "0.encoder.weight"} & set(found.unexpected):
         return "This file is from learn.save. Write one for load_encoder with the language model's save_encoder."
-    if not is_encoder and "encoder.weight" in found.unexpected and hasattr(at.learn, "load_encoder"):
+    if not is_encoder and "encoder.weight" in found.unexpected:
         return "This file is from save_encoder, so load it with learn.load_encoder."
     words = [(saved, own) for name, (saved, own) in found.shapes.items() if name.endswith("encoder.weight")]
-    if hasattr(at.learn, "load_encoder") and any(saved[1:] == own[1:] for saved, own in words):
+    if any(saved[1:] == own[1:] for saved, own in words):
         return f"Build the loaders with the words that the model was trained on: pass its vocabulary {_AS_VOCAB}"
     return ""
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #907cf195
-def _fix(at: LoadFailed) -> str:
-    found, rebuild = at.misfits, "Build the model as it was built when the file was saved."
-    if not isinstance(at.file, Path):
-        return rebuild
+def _fix(at: LoadFailed, found: Misfits) -> str:
+    path = next(name for name, module in get_model(at.learn.model).named_modules() if module is at.module)
+    rebuild, prefix = "Build the model as it was built when the file was saved.", _prefix(found)
+    if (fix := _fix_for_text(at.learn, found, bool(path))) or not isinstance(at.file, Path):
+        return fix or rebuild
     read = f"saved = torch.load({str(at.file)!r}, 'cpu', weights_only=False); saved = saved.get('model', saved)"
-    if prefix := _prefix(found):
-        return f"{read}; {at.module}.load_state_dict({{k.removeprefix({prefix!r}): v for k, v in saved.items()}})"
+    if prefix:
+        return (
+            f"{read}; {layer_code(path)}.load_state_dict({{k.removeprefix({prefix!r}): v for k, v in saved.items()}})"
+        )
     if found.fitting <= len(found.shapes) + len(found.missing):
         return rebuild
     kept = f"{{k: v for k, v in saved.items() if k not in {list(found.shapes)}}}" if found.shapes else "saved"
     advice = "loads the layers that fit; train the rest. To use the file as it is, build the model that saved it"
-    return f"{read}; {at.module}.load_state_dict({kept}, strict=False)  # {advice}"
+    return f"{read}; {layer_code(path)}.load_state_dict({kept}, strict=False)  # {advice}"
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #dfe85544
 def _other_sizes(at: LoadFailed) -> Iterator[str]:
@@ -99,7 +107,7 @@ def _other_sizes(at: LoadFailed) -> Iterator[str]:
 @check("load-mismatch")
 def weights_do_not_fit(at: LoadFailed) -> Iterator[Finding]:
     "The saved weights have other names or shapes than the model's."
-    shapes, missing, unexpected, _ = at.misfits
+    shapes, missing, unexpected, _ = found = misfits(at.state, at.module)
     notes = [f"{name} has shape {saved} in the file, and {own} in the model" for name, (saved, own) in shapes.items()]
     notes[3:] = [f"{len(notes) - 3} more have other shapes"] if notes[3:] else []
     notes += _other_sizes(at) if shapes else []
@@ -107,11 +115,14 @@ def weights_do_not_fit(at: LoadFailed) -> Iterator[Finding]:
         if names:
             notes.append(f"only the {where} has {listed(names, 3)}")
     if notes:
-        fact = (
-            f"The weights in {_name(at.file)} do not fit this model. Nothing was loaded, and the learner is unchanged."
+        outcome = (
+            "Nothing was loaded, and the learner is unchanged"
+            if at.is_restored
+            else "The layers that fit have been overwritten"
         )
+        fact = f"The weights in {_name(at.file)} do not fit this model. {outcome}."
         evidence = {"file": _name(at.file), "shapes": shapes, "missing": missing, "unexpected": unexpected}
-        yield fatal("load-mismatch", fact, *notes, fix=_fix_for_text(at) or _fix(at), **evidence)
+        yield fatal("load-mismatch", fact, *notes, fix=_fix(at, found), **evidence)
 
 # %% ../../../../nbs/core/checks/files/saved_models.ipynb #f617637a
 def _name(file: object) -> str:

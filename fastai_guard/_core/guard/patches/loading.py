@@ -16,7 +16,7 @@ from typing import Any
 
 from fastai.learner import Learner
 from fastai.torch_core import get_model
-from fastcore.basics import noop
+from fastcore.basics import filter_keys, noop
 from torch import nn
 
 from ...base.errors import error_text
@@ -33,8 +33,7 @@ from ...fit.files import note_loaded, own_files
 from ...fit.loaded import loading
 from ...fit.wrapping import around_each, intercepted, replaced
 from ..moments.crashes import explain
-from .saving import NOTE
-from ...items.preparation import Preparation
+from .saving import NOTE, encoder_of
 from ...state import capture
 from ...state.capture import Capture
 from ...state.graph import datasets, walk
@@ -42,50 +41,42 @@ from ...state.optimizers import misplaced_state, notes
 from ...state.records import remember_all
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #cafb8149
-class _WeightsListener:
-    "Stands before the `load_state_dict` of `module`, for which `code` is the code."
-
-    saved: Preparation | None = None  # if the file has a note of it
-
-    def __init__(self, learn: Learner, file: object, module: nn.Module, code: str) -> None:
-        self.learn, self.file, self.module, self.code = learn, file, module, code
-
-    def __call__(self, load: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
-        learn, self.saved = self.learn, json.loads(state_metadata(state).get(NOTE, "null"))
-        found = misfits(state, self.module) if isinstance(state, Mapping) else None
-        if not (found and (found.shapes or found.missing or found.unexpected)):
-            return load(state, *args, **kwargs)
-        before = _way_back(learn, self.module)
-        try:
-            return load(state, *args, **kwargs)
-        except Exception as error:
-            if before:
-                to_the_end(partial(capture.restore, before))
-                explain(LoadFailed(learn, self.file, found, self.code, self.saved), error)
-            raise
-
-# %% ../../../../nbs/core/guard/patches/loading.ipynb #55145a7a
-def _way_back(learn: Learner, module: nn.Module) -> Capture | None:
+def _way_back(learn: Learner, module: nn.Module, state: object) -> Capture | None:
+    found = misfits(state, module) if isinstance(state, Mapping) else None
     try:
-        return Capture(learn, [module])
+        return Capture(learn, [module]) if found and (found.shapes or found.missing or found.unexpected) else None
     except GuardError as error:
         outcome = "if the load fails, the model will have some of the file's weights"
         reporter_of(learn).report([noted(error.findings[0], outcome, severity="warning")])
         return None
 
-# %% ../../../../nbs/core/guard/patches/loading.ipynb #0cc0c4b6
+# %% ../../../../nbs/core/guard/patches/loading.ipynb #55145a7a
 @contextmanager
-def _weights_watched(learn: Learner, file: object, module: nn.Module, code: str) -> Iterator[None]:
+def _weights_watched(learn: Learner, file: object, module: nn.Module) -> Iterator[None]:
     "A block that loads `file` into `module`. Afterwards, what is wrong with that file is reported."
     file = learn.path / learn.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
-    listener, reporter = _WeightsListener(learn, file, module, code), reporter_of(learn)
+    reporter, saved = reporter_of(learn), None
+
+    def listen(load: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal saved
+        saved, before = json.loads(state_metadata(state).get(NOTE, "null")), _way_back(learn, module, state)
+        try:
+            return load(state, *args, **kwargs)
+        except Exception as error:
+            if before:
+                to_the_end(partial(capture.restore, before))
+                explain(LoadFailed(learn, file, state, module, saved, is_restored=True), error)
+            raise
+
     is_on = reporter.guards and reporter.wants("load-mismatch")
-    watched = intercepted(module, "load_state_dict", listener) if is_on else nullcontext()
+    watched = intercepted(module, "load_state_dict", listen) if is_on else nullcontext()
     with watched, loading(is_a_source=str(file) not in own_files.get(learn, ())):
         yield
     reporter.report(note_loaded(learn, file))
-    if listener.saved:
-        reporter.report(faults(WeightsLoaded(learn, file, listener.saved), reporter))
+    if saved:
+        if module is not get_model(learn.model):
+            saved["vocabs"] = filter_keys(saved["vocabs"], lambda role: role == "words")
+        reporter.report(faults(WeightsLoaded(learn, file, saved), reporter))
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #c1275c0c
 def _load_optimizer(learn: Learner, load: Callable[[Any], object], state: Any) -> None:
@@ -138,15 +129,13 @@ def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: An
         return learn
     if learn.opt is not None and "load_state_dict" in vars(learn.opt):  # a subclass's load is calling its parent's
         return stock(learn, *args, **kwargs)
-    with _weights_watched(learn, file, get_model(learn.model), "learn.model"), _optimizer_watched(learn):
+    with _weights_watched(learn, file, get_model(learn.model)), _optimizer_watched(learn):
         return stock(learn, *args, **kwargs)
 
 
 @around_each("load_encoder", only=is_fastais)
 def _load_encoder(stock: Callable[..., Any], learn: Learner, /, file: object, *args: Any, **kwargs: Any) -> Any:
-    encoder = get_model(learn.model)[0]
-    code = "learn.model[0].module" if hasattr(encoder, "module") else "learn.model[0]"
-    with _weights_watched(learn, file, getattr(encoder, "module", encoder), code):
+    with _weights_watched(learn, file, encoder_of(learn)):
         return stock(learn, file, *args, **kwargs)
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #56382848
