@@ -1,6 +1,6 @@
-"""Print what `GuardCB` costs a fit in time and in memory, as a markdown table.
+"""Print what `GuardCB` costs a fit and a prediction, as markdown tables.
 
-Each time is a ratio to the same fit without the guard, from the same run. `--quick` runs every row at a tiny size, to
+Each time is a ratio to the same work without the guard, from the same run. `--quick` runs every row at a tiny size, to
 see that the script works. Nothing here calls the garbage collector, since a user would not.
 """
 
@@ -8,6 +8,7 @@ import compileall
 import resource
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -18,13 +19,14 @@ from typing import Any, NamedTuple
 import torch
 from fastai.learner import Learner
 from fastai.torch_core import params
-from models import Build, resnet, small
+from models import Build, on_images, on_table, random_images, random_table, resnet, small
 from timing import seconds
 
 import fastai_guard
 from fastai_guard import GuardCB
 
 QUICK = "--quick" in sys.argv
+Work = Callable[[], object]
 
 
 def frozen_resnet(batches: int, **options: Any) -> Learner:
@@ -72,19 +74,43 @@ ROWS = [
 ]
 
 
+def timed(name: str, stock: Work, guarded: Work, rounds: int, target: float) -> str:
+    "Run the two in turn, again and again, as a notebook would."
+    pairs = []
+    for n in range(rounds):
+        times = {work: seconds(work) for work in ((guarded, stock) if n % 2 else (stock, guarded))}
+        pairs.append((times[stock], times[guarded]))
+    low, middle, high = quantiles([mine / base for base, mine in pairs], method="inclusive")
+    return f"| {name} | {median(base for base, _ in pairs):.3g} s | {middle:.2f} | {low:.2f} to {high:.2f} | {target:.2f} |"
+
+
 def time_row(row: Row) -> str:
-    "Fit a stock learner and a guarded one in turn, again and again, as a notebook would."
     learners = [row.build(row.batches), row.build(row.batches, cbs=GuardCB())]
     for learn in learners:
         seconds(partial(learn.fit, 1))  # warm-up
-    pairs = []
-    for n in range(row.rounds):
-        order = (1, 0) if n % 2 else (0, 1)
-        times = {side: seconds(partial(learners[side].fit, row.epochs)) for side in order}
-        pairs.append((times[0], times[1]))
-    low, middle, high = quantiles([guarded / stock for stock, guarded in pairs], method="inclusive")
-    stock = median(stock for stock, _ in pairs)
-    return f"| {row.name} | {stock:.2f} s | {middle:.2f} | {low:.2f} to {high:.2f} | {row.target:.2f} |"
+    stock, guarded = (partial(learn.fit, row.epochs) for learn in learners)
+    return timed(row.name, stock, guarded, row.rounds, row.target)
+
+
+def predictions(**options: Any) -> dict[str, Work]:
+    "Each kind of prediction, on learners with fastai's usual transforms."
+    rows, images = random_table(200 if QUICK else 5000), random_images(8 if QUICK else 128)
+    table, vision = on_table(rows, **options), on_images(images, **options)
+    new = rows.drop(columns="label")
+    return {
+        "`get_preds`, a table of 5,000 rows": partial(table.get_preds, dl=table.dls.test_dl(new)),
+        "`get_preds`, ResNet-18 on 128 images": partial(vision.get_preds, dl=vision.dls.test_dl(images)),
+        "`predict`, one row": partial(table.predict, new.iloc[0]),
+        "`predict`, one image": partial(vision.predict, images[0]),
+    }
+
+
+def prediction_rows() -> None:
+    print("\n| Prediction | Stock | Guarded / stock | Quartiles | Target |\n|---|---|---|---|---|")
+    for (name, stock), guarded in zip(predictions().items(), predictions(cbs=GuardCB).values(), strict=True):
+        rounds, target = (40, 1.03) if "get_preds" in name else (400, 1.10)
+        seconds(stock), seconds(guarded)  # warm-up
+        print(timed(name, stock, guarded, 2 if QUICK else rounds, target), flush=True)
 
 
 def peak_megabytes(guarded: bool, fits: int) -> list[float]:
@@ -134,3 +160,4 @@ if __name__ == "__main__":
     for row in ROWS:
         tiny = row._replace(epochs=min(row.epochs, 2), batches=1, rounds=2)
         print(time_row(tiny if QUICK else row), flush=True)
+    prediction_rows()

@@ -105,7 +105,7 @@ def test_subsets_and_drift_are_no_shift(placed):
 
 def test_one_row(placed):
     learn = placed(on_clinic)
-    for change in {}, dict(doctor=999), dict(ward=None), dict(doctor=101.0):
+    for change in {}, dict(doctor=999), dict(ward=None), dict(doctor=101.0), dict(bp=0.0):
         assert said(learn.predict, NEW.assign(**change).iloc[1]) == []
     for change in dict(bp=9500), dict(bp=0.95), dict(doctor="101"), dict(ward="North "):
         assert said(learn.predict, row=NEW.assign(**change).iloc[1]) == SHIFT
