@@ -12,6 +12,7 @@ website:
           - tutorials/nans.ipynb
           - tutorials/recovery.ipynb
           - tutorials/resume.ipynb
+          - tutorials/server.ipynb
           - tutorials/distributed.ipynb
       - auto: faults
       - auto: reference

@@ -146,6 +146,7 @@ def test_a_report_says_what_it_could_not_compare():
     learn = start(lambda: on_clinic([Categorify, FillMissing]))
     rows = NEW.assign(bp=NEW.bp * 100)
     assert found(learn, learn.dls.test_dl(rows)) == SHIFT and learn.guard.findings[-1].evidence["columns"] == ["bp"]
+    assert "No faults" not in str(learn.check_data(learn.dls.test_dl(rows[:0])))
     learn.export()
     learn = load_learner("export.pkl").add_cb(GuardCB())
     report = learn.check_data(learn.dls.test_dl(rows))

@@ -65,9 +65,9 @@ def check_data(
         except Exception as error:  # not of one item: a batch transform has failed, or a worker has died
             collector.record([replace(unexplained(error), fix=traceback_line(source.split))])
     collector.check(AllItems(self, read))
-    for source in (notes.source for notes in read if notes.source.split != "training" and notes.source.n_items):
+    for source in (notes.source for notes in read if notes.source.split != "training"):
         collector.check(at := NewItems(self, split_sources(self)[0], source, some_inputs(source)))
-        if source.split == "test" and not is_compared(at):
+        if source.split == "test" and not (source.n_items and is_compared(at)):
             left_out.append("whether the test items are like the training items, as there is too little to compare")
     loaders = {notes.source.split: notes.source.loader for notes in read}
     return Report(

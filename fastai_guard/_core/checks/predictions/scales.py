@@ -66,7 +66,7 @@ def _odd_pixels(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> str:
     return ""
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #93240632
-USUAL_UNKNOWN_WORDS = 0.15
+USUAL_UNKNOWN_WORDS = 0.2
 MOST_TOKENS = 2000
 
 
@@ -144,7 +144,7 @@ def _other_scale(names: list[Any], values: np.ndarray, usual: str) -> Finding:
 def other_scale(at: NewItems) -> Iterator[Finding]:
     "New items on another scale than the training items, or in unknown words."
     train, new = at.train, at.new
-    if new.split != "test":
+    if new.split != "test" or not new.n_items:
         return
     if train.table is not None and new.table is not None:
         values, (mean, std) = _column_values(at), _reference(train)
