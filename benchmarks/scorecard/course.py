@@ -89,17 +89,17 @@ def vision(**options: Any) -> vis.Learner:
     return vis.Learner(images(**options), network(), metrics=vis.accuracy)
 
 
-def tabular() -> vis.Learner:
+def tabular(target: str = "kind") -> vis.Learner:
     procs = [Categorify, FillMissing, Normalize]
-    return tabular_learner(TabularDataLoaders.from_df(wine, ".", procs, ["colour"], ["ash"], "kind", bs=16), [8])
+    return tabular_learner(TabularDataLoaders.from_df(wine, ".", procs, ["colour"], ["ash"], target, bs=16), [8])
 
 
 def collab() -> vis.Learner:
     return collab_learner(CollabDataLoaders.from_df(ratings, bs=16), n_factors=2, y_range=(0, 5.5))
 
 
-def language_model() -> vis.Learner:
-    return text.language_model_learner(words(), text.AWD_LSTM, text.awd_lstm_lm_config | SMALL, pretrained=False)
+def language_model(loaders: Any = words) -> vis.Learner:
+    return text.language_model_learner(loaders(), text.AWD_LSTM, text.awd_lstm_lm_config | SMALL, pretrained=False)
 
 
 def classifier(dls: vis.DataLoaders) -> vis.Learner:

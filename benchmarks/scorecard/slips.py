@@ -50,7 +50,7 @@ LOADERS = {
         "splitter put none", "RandomSplitter", ("GrandparentSplitter()", "RandomSplitter(valid_pct=0.2)"),
     ),
     "fewer items than a batch": Slip(
-        f"{FOLDER}('digits', valid_pct=0.2).show_batch()", "empty-loader.*bs=64", "bs=8", ("0.2", "0.2, bs=8")
+        f"{FOLDER}('digits', valid_pct=0.2).show_batch()", "empty-loader.*bs=64", "below 34", ("0.2", "0.2, bs=8")
     ),
     "a DataBlock without get_items": Slip(
         f"{BLOCK}, get_y=parent_label).dataloaders(Path('digits'))",
@@ -69,14 +69,14 @@ LOADERS = {
         "fnames must be a list", "get_image_files", ("Path(", "get_image_files("),
     ),
     "a label function for names gets a Path": Slip(
-        f"{BLOCK}, get_y=lambda x: x[0].isupper()).dataloaders(files)", "function.*failed on digits", "x.name", ("x[0]", "x.name[0]")
+        f"{BLOCK}, get_y=lambda x: x[0].isupper()).dataloaders(files)", "function.*failed on item digits", "x.name", ("x[0]", "x.name[0]")
     ),
     "a label function for paths gets a name": Slip(
-        f"{NAMES}('.', files, lambda x: x.parent.name)", "function.*failed on digits", "from_path_func", ("name_func", "path_func")
+        f"{NAMES}('.', files, lambda x: x.parent.name)", "function.*failed on item digits", "from_path_func", ("name_func", "path_func")
     ),
     "a label function that fails for one file": Slip(
         f"{PATHS}('.', files, lambda x: {{f: 'a' for f in files[1:]}}[x], valid_pct=0)",
-        "failed on digits/one/one_1.png", "leave the file out", ("'.', files", "'.', files[1:]"),
+        "failed on item digits/one/one_1.png", "leave the item out", ("'.', files", "'.', files[1:]"),
     ),
     "a label function that returns None": Slip(
         f"{NAMES}('.', files, lambda x: 'one' if 'one' in x else None)", "label.*is None", "every item", ("None", "'other'")
@@ -159,6 +159,17 @@ LOADERS = {
     "a language model's words as vocab": Slip(
         "TextDataLoaders.from_folder('reviews', valid_pct=0.2, vocab=words().vocab, **TOK)", "list of classes", "text_vocab=", (" vocab", " text_vocab")
     ),
+    "a missing text": Slip("TextDataLoaders.from_df(reviews.assign(review=[None, *reviews.review[1:]]), **TOK)", "is missing", "dropna", ("]])", "]]).dropna(subset=['review'])")),
+"a column's name as get_x": Slip(f"{BLOCK}, get_x='file', get_y=ColReader(1)).dataloaders(labels)", "must be functions", "ColReader", ("'file'", "ColReader('file', pref='digits/')")),
+"get_items for a list of files": Slip(f"{BLOCK}, get_items=get_image_files, get_y=parent_label).dataloaders(files)", "already", "Leave get_items out", ("get_items=get_image_files, ", "")),
+"a table with no label column": Slip(f"{FRAME}(labels[['file']], 'digits')", "no column number 1", "merged", ("]]", "]].merge(labels)")),
+"the label before the file": Slip(f"{FRAME}(labels[['label', 'file']], 'digits')", "is a folder", "fn_col=", ("'digits'", "'digits', fn_col='file', label_col='label'")),
+"a row without tags": Slip(f"{FRAME}(labels.assign(label=[np.nan] + ['a b'] * 41), 'digits', label_delim=' ', valid_pct=0)", "no labels in column", "fillna", ("41)", "41).fillna('')")),
+"a misspelt column in get_x": Slip(f"{BLOCK}, get_x=lambda r: 'digits/' + r.fname, get_y=ColReader(1)).dataloaders(labels)", "failed on item.*fname", "has 'file'", ("fname", "file")),
+"a DataBlock without blocks": Slip("DataBlock(get_y=parent_label).dataloaders(files)", "not been turned", "blocks=", ("get_y", "blocks=(ImageBlock, CategoryBlock), get_y")),
+"show_batch on a DataBlock": Slip(f"{BLOCK}, get_y=parent_label).show_batch()", "only a plan", "dataloaders", (".show", ".dataloaders(files, bs=8).show")),
+"aug_transforms among the item_tfms": Slip("images(item_tfms=aug_transforms()).show_batch()", "among the item_tfms", "batch_tfms", ("item", "batch")),
+"arrays as a table's splits": Slip("TabularPandas(wine, cont_names=['ash'], splits=(np.arange(99), np.arange(99, 178)))", "NumPy arrays", "list", ("np.arange(99), np.arange(99, 178)", "list(range(99)), list(range(99, 178))")),
     "a classifier's vocab as the words": Slip(
         "TextDataLoaders.from_df(reviews, text_vocab=texts().vocab, **TOK)", "one list of words", r"vocab\[0\]", (".vocab", ".vocab[0]")
     ),
@@ -202,6 +213,11 @@ LEARNERS = {
     "a name in quotes for unet_learner": Slip(
         "unet_learner(masks(codes=['paper', 'ink']), 'resnet18', pretrained=False)", "in quotes", "without quotes", ("'resnet18'", "resnet18")
     ),
+    "a function of one's own as the architecture": Slip("vision_learner(images(), network)", "pretrained=", r"Learner\(dls, model\)", "Learner(images(), network()).fit(1)"),
+"a misspelt network of timm's": Slip("vision_learner(images(), 'resnet_18', pretrained=False)", "no network called", "list_models", ("_18", "18")),
+"a language model's loaders for a classifier": Slip("classifier(words())", "a language model's", "text_vocab=", ("words()", "texts(text_vocab=words().vocab)")),
+"a classifier's loaders for a language model": Slip("language_model(texts).fit(1)", "a classifier's", "is_lm=True", ("texts", "words")),
+"a metric in the place of the loss": Slip("Learner(images(), network(), accuracy).fit(1)", "no-gradient", "metrics=accuracy", ("accuracy", "metrics=accuracy")),
     "a function as the model": Slip("Learner(images(), network).fit(1)", "network itself", r"network\(", ("network", "network()")),
     "a method of fastai's first version": Slip("vision().data", "no 'data'", "learn.dls", ("data", "dls")),
 }
@@ -227,6 +243,11 @@ RESULTS = {
         "exported().show_results()", "empty-loader.*load_learner", "with_labels=True",
         "learn = exported(); learn.show_results(dl=learn.dls.test_dl(files, with_labels=True))",
     ),
+    "lr_find without the data": Slip("exported().lr_find()", "empty-loader.*load_learner", "learn.dls = dls", "learn = exported(); learn.dls = images(); learn.lr_find(num_it=30, suggest_funcs=None)"),
+"a confusion matrix under PyTorch's loss": Slip(f"learn = Learner(images(), network(), nn.CrossEntropyLoss()); {INTERPRET}(learn).confusion_matrix()", "one class", "CrossEntropyLossFlat", then=f"{INTERPRET}(learn).confusion_matrix()"),
+"Interpretation under a loss of one's own": Slip(f"{INTERPRET}(Learner(images(), network(), lambda p, y: F.cross_entropy(p, y)))", "reduction='none'", "an argument reduction", ("y: F.cross_entropy(p, y", "y, reduction='mean': F.cross_entropy(p, y, reduction=reduction")),
+"a plot before any fit": Slip("learn = vision(); learn.recorder.plot_loss()", "nothing to plot", "after a fit", ("; ", "; learn.fit(2); ")),
+"get_preds on PyTorch's loaders": Slip("learn = Learner(pytorch(), nn.Linear(13, 3), CrossEntropyLossFlat()); learn.get_preds()", "has PyTorch's", "dl=loader", ("preds(", "preds(dl=learn.dls.valid")),
     "a loader as ds_idx": Slip(
         "learn = vision(); learn.get_preds(learn.dls.test_dl(files))", "place of ds_idx", "dl=", ("preds(", "preds(dl=")
     ),
@@ -263,6 +284,7 @@ FILES = {
         "export_with_function(); load_learner('export.pkl')", "export-needs-code.*is_one", "Define",
         "sys.modules['__main__'].is_one = lambda name: 'one' in name; load_learner('export.pkl')",
     ),
+    "an export with an open file": Slip("learn = vision().add_cb(CSVLogger()); dls = learn.dls; learn.fit(1); learn.export()", "export-failed.*csv_logger", "remove_cb", then="learn.dls = dls; learn.export()"),
     "a Git LFS pointer": Slip(
         "Path('export.pkl').write_text('version 1'); load_learner('export.pkl')", "not a whole file", "git lfs pull", "exported()"
     ),
@@ -299,6 +321,11 @@ PREDICTIONS = {
     "an image that is only opened": Slip("vision().predict(Image.open(files[0]))", "has not read", "PILImage.create", ("Image.open", "PILImage.create")),
     "one row of ratings": Slip("learn = collab(); learn.get_preds(dl=learn.dls.test_dl(ratings[:1]))", "single row", "reorder=False", ("]))", "]), reorder=False)")),
     "an image of another size": Slip("vision().predict(Image.new('RGB', (40, 40)))", r"\(40, 40\)", "size", ("40, 40", "16, 16")),
+    "an open file": Slip("vision().predict(io.BytesIO(files[0].read_bytes()))", "from a BytesIO", "PILImage.create", ("io.BytesIO", "PILImage.create")),
+"test files in the wrong folder": Slip("learn = vision(); learn.get_preds(dl=learn.dls.test_dl([Path('test', f) for f in files]))", "no file test/digits", "name is built", ("'test', f", "f")),
+"more outputs than classes": Slip("learn = Learner(images(), simple_cnn(9)); learn.model[3].bias.data[-1] = 99; learn.predict(files[0])", r"more outputs.*\(3\)", "3 outputs", ("(9)", "(3)")),
+"a row that has its target": Slip("learn, row = tabular('hue'), wine.iloc[0]; learn.predict(row)", "still has its target", "row.drop"),
+"a row that was turned into a table": Slip("learn = tabular(); learn.get_preds(dl=learn.dls.test_dl(wine.iloc[0].to_frame().T))", "Python objects", r"astype\(float\)", (".T)", ".T.astype({'ash': float}))")),
     "a table for predict": Slip("tabular().predict(wine[:1])", "got a DataFrame", r"iloc\[0\]", ("[:1]", ".iloc[0]")),
     "a dictionary for predict": Slip("tabular().predict(dict(ash=2.0, colour='dark'))", "got a dict", "pd.Series", ("(dict(ash=2.0, colour='dark')", "(pd.Series(dict(ash=2.0, colour='dark'))")),
     "a gap in a column that had none": Slip(

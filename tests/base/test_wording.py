@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.data.transforms import Categorize
-from fastai.interpret import ClassificationInterpretation
 from fastai.losses import NoneReduce
 from fastai.test_utils import synth_learner
 from torch import nn, ones
@@ -151,7 +150,6 @@ ON_THE_CPU = {
     Wording.LOSS_NOT_REDUCED: [lambda: fit_with(nn.MSELoss(reduction="none"))],
     Wording.NO_REDUCTION_ARGUMENT: [loss_for_each_row],
     Wording.POSITIONAL_ARGUMENTS: [lambda: nn.ReLU()(ones(1), ones(1)), lambda: nn.ReLU()()],
-    Wording.INTERPRETATION_CALLED: [lambda: ClassificationInterpretation(synth_learner())],
     Wording.UNKNOWN_LABEL: [lambda: Categorize(vocab=["cat"])("dog")],
     Wording.WORKER_DIED: [lambda: list(torch.utils.data.DataLoader(Fatal(), num_workers=1))],
     Wording.HOST_MEMORY: [lambda: torch.empty(2**60, dtype=torch.uint8)],

@@ -72,9 +72,6 @@ class Wording(Enum):
     UNKNOWN_LABEL = "included in the training dataset"
     WORKER_DIED = r"DataLoader worker \(pid[^.\n]*"
 
-    # Results
-    INTERPRETATION_CALLED = r"Interpretation.__init__\(\) missing"
-
     # The machine
     DEVICE_ASSERT = "device-side assert"
     DEVICE_MEMORY = (

@@ -9,7 +9,7 @@ __all__ = ['known_slip']
 from collections.abc import Iterator
 
 from ...base.findings import Finding
-from .failed_call import CallFailed, Slip, slips_among
+from .failed_call import ANYWHERE, CallFailed, Slip, slips_among
 from .loaders import not_numbers
 from ..registry import check
 
@@ -35,6 +35,20 @@ _LOADERS = [
         "str|PurePath|function",
         "fnames must be a list of files, and is a {kind}.",
         "Pass get_image_files(path) as the second argument.",
+    ),
+    Slip(
+        "DataBlock.datasets",
+        "error",
+        ".*'str' object is not callable.*",
+        "get_x, get_y and label_func must be functions, and one of them is text.",
+        "For a column, pass ColReader(name). For a pattern, pass RegexLabeller(pattern), or use from_name_re.",
+    ),
+    Slip(
+        "get_files",
+        "path",
+        "list|L|DataFrame",
+        "get_items looks for files in a folder, and the source is a list or a table of items already.",
+        "Leave get_items out of the DataBlock, or pass dataloaders the folder.",
     ),
     Slip(
         "DataBlock.datasets",
@@ -65,11 +79,25 @@ _LOADERS = [
         "Tell the DataBlock which columns to read: get_x=ColReader(column, pref=folder), get_y=ColReader(column)",
     ),
     Slip(
-        "fa_collate",
-        "t",
-        "list of (PurePath|Image)",
+        "fa_collate|collate_error",
+        "t|error",
+        "list of (PurePath|Image)|.*(Path|Image).* has no attribute .shape.*",
         "A file or an image has not been turned into a tensor.",
         "Give the DataBlock blocks=(ImageBlock, CategoryBlock). Loaders from Datasets need after_item=ToTensor.",
+    ),
+    Slip(
+        "DataLoader.do_item",
+        "error",
+        ".*not implemented for .*Byte.*",
+        "A transform that works on whole batches of floats, as those of aug_transforms do, is among the item_tfms.",
+        "Pass it in batch_tfms, and keep Resize in item_tfms.",
+    ),
+    Slip(
+        "Tabular.__init__",
+        "splits",
+        "list of ndarray",
+        "splits must be two lists of positions, and has NumPy arrays.",
+        "Pass splits=(list(train_idx), list(valid_idx))",
     ),
     Slip(
         "ReadTabBatch.encodes",
@@ -85,6 +113,28 @@ _LOADERS = [
         "The pattern {self.pat.pattern!r} finds no label in {o!r}.",
         "Write a pattern that matches that text, with the label in parentheses. "
         "from_name_re sees only the file's name, and from_path_re its whole path.",
+    ),
+    Slip(
+        "ColReader._do_one",
+        "error",
+        "IndexError",
+        "The table has no column number {c}. By default the input is column 0, and the label column 1.",
+        "Name the columns with fn_col= or text_col=, and label_col=. Labels in another table must be merged in first.",
+    ),
+    Slip(
+        "ColReader._do_one",
+        "o",
+        "float",
+        "A row has no labels in column {c!r}, so there is no text to split.",
+        "Fill the gaps with empty text: df[column] = df[column].fillna('')",
+    ),
+    Slip(
+        "load_image",
+        "error",
+        "IsADirectoryError",
+        "{fn} is a folder, and not an image.",
+        "Give the path of a file. In from_df, name the column of files with fn_col=. "
+        "For a folder of new images: learn.get_preds(dl=learn.dls.test_dl(get_image_files(folder)))",
     ),
     Slip(
         "CategoryMap.__init__",
@@ -120,6 +170,13 @@ _LOADERS = [
         "str",
         "RegressionBlock needs a number as the target, and got the text {value!r}.",
         "Return float(...) from get_y, or use CategoryBlock if the targets are classes.",
+    ),
+    Slip(
+        "Numericalize.setups",
+        "error",
+        "KeyError..text..|.*'float' object.*",
+        "The texts could not be split into words, as happens when one of them is missing.",
+        "Drop the rows that have no text: df = df.dropna(subset=[column])",
     ),
     Slip(
         "Numericalize.__init__",
@@ -170,6 +227,20 @@ _LEARNERS = [
         "Pass DataLoaders(train_dl, valid_dl), or for two datasets DataLoaders.from_dsets(train_ds, valid_ds)",
     ),
     Slip(
+        "text_classifier_learner",
+        "dls.train",
+        "LMDataLoader",
+        "A classifier needs texts with labels, and these loaders are a language model's.",
+        "Build other loaders without is_lm=True, and give them the same words: text_vocab=dls_lm.vocab",
+    ),
+    Slip(
+        "LMLearner.fit",
+        "self.dls.train",
+        "SortedDL",
+        "A language model learns the next word, and these loaders are a classifier's.",
+        "Build the loaders with is_lm=True.",
+    ),
+    Slip(
         "\\w+_learner",
         "n_out",
         "0",
@@ -200,6 +271,27 @@ _LEARNERS = [
         "Pass the network itself, without quotes, such as resnet34 or AWD_LSTM.",
     ),
     Slip(
+        "create_timm_model",
+        "error",
+        "NameError",
+        "A network that is named in quotes comes from timm, which was not installed when fastai was imported.",
+        "Run pip install timm, and restart the kernel.",
+    ),
+    Slip(
+        "create_timm_model",
+        "error",
+        ".*Unknown model.*",
+        "timm has no network called {arch!r}.",
+        "Take a name from timm.list_models(), such as 'resnet18' or 'convnext_tiny'.",
+    ),
+    Slip(
+        "create_(vision|unet)_model",
+        "error",
+        ".*keyword argument .pretrained.*",
+        "fastai calls the architecture with pretrained=, which this one does not take.",
+        "To train a network of your own as it is, give it one output for each class: Learner(dls, model)",
+    ),
+    Slip(
         "create_body",
         "error",
         "StopIteration",
@@ -220,11 +312,50 @@ _LEARNERS = [
         "The learner's model is {m.__name__} itself, which builds a network. It needs parentheses.",
         "Pass Learner the network that {m.__name__}(...) returns. For fastai's architectures, use vision_learner.",
     ),
+    Slip(
+        "Learner._backward",
+        "error",
+        ".*does not require grad.*",
+        "The loss has no gradient. A metric such as accuracy has none, and Learner's third argument is the loss.",
+        "Pass a metric as metrics=accuracy. If that is not it, learn.diagnose() finds where the gradient is cut.",
+        "no-gradient",
+    ),
 ]
 
 # %% ../../../../nbs/core/checks/calls/arguments.ipynb #62d4a858
 _PASSES = "get_preds|validate|tta|show_results|from_learner"
+_NO_ITEMS = (
+    "The loader has no items: load_learner gives a learner without its data, and a split may leave none.",
+    "After load_learner, build the loaders again: learn.dls = dls, "
+    "or pass dl=learn.dls.test_dl(items, with_labels=True). Otherwise split with valid_pct=0.2.",
+    "empty-loader",
+)
 _RESULTS = [
+    Slip("DataLoader.one_batch|Interpretation.\\w+", "self.n|self.dl.n", "0", *_NO_ITEMS),
+    Slip("get_preds", "dl.n", "0", *_NO_ITEMS),
+    Slip("lr_find", "self.dls.train.n", "0", *_NO_ITEMS),
+    Slip(
+        "DataLoader.one_batch",
+        "self",
+        "empty",
+        "The loader has {self.n} items, too few for one batch of bs={self.bs}.",
+        "Build the loaders with a bs well below {self.n}, or with more items.",
+        "empty-loader",
+    ),
+    Slip(
+        ANYWHERE,
+        "error",
+        ".*Interpretation.__init__.. missing.*",
+        "An Interpretation is built by from_learner, and not by calling its class.",
+        "ClassificationInterpretation.from_learner(learn)",
+    ),
+    Slip(
+        ANYWHERE,
+        "error",
+        "AttributeError..'DataBlock' object has no attribute '(show_batch|one_batch|train|valid|vocab|test_dl)'.*",
+        "A DataBlock is only a plan for loaders, and holds no data.",
+        "Build the loaders, and use those: dls = block.dataloaders(source)",
+    ),
     Slip(
         "from_learner",
         "learn",
@@ -356,10 +487,77 @@ _RESULTS = [
         "You asked for {k} losses, and the loader has only {self.losses.shape[0]} items.",
         "Ask for {self.losses.shape[0]} or fewer.",
     ),
+    Slip(
+        "Interpretation.\\w+",
+        "self.learn.yb|learn.yb",
+        "empty",
+        "An Interpretation compares predictions with labels, and this loader has none.",
+        "Build the loader with learn.dls.test_dl(items, with_labels=True). Without labels, use learn.get_preds.",
+        "no-labels",
+    ),
+    Slip(
+        "ClassificationInterpretation.\\w+",
+        "error",
+        "AssertionError.*==.*",
+        "fastai asks the loss to turn each item's scores into one class, and this loss does not.",
+        "learn.loss_func = CrossEntropyLossFlat()  # with axis=1 for masks; then build the Interpretation again",
+    ),
+    Slip(
+        "get_preds",
+        "error",
+        ".*keyword argument .reduction.*",
+        "fastai asks the loss for each item's value with reduction='none', which it does not take.",
+        "Give your loss an argument reduction='mean', and return each item's loss if it is 'none'.",
+    ),
+    Slip(
+        "Learner.\\w+",
+        "error",
+        ".*'DataLoader' object has no attribute '(new|one_batch|show_results)'.*",
+        "{function} needs fastai's loaders, and this learner has PyTorch's.",
+        "Use learn.get_preds(dl=loader) and learn.save, or build them with DataLoaders.from_dsets(train_ds, valid_ds)",
+    ),
+    Slip(
+        "infer_idx",
+        "error",
+        "AssertionError",
+        "The loaders' transforms cannot start from a {x.__class__.__name__}.",
+        "Pass an item like those that they were built from. For an open image file, pass PILImage.create(file).",
+    ),
+    Slip(
+        "Recorder.plot_\\w+",
+        "error",
+        "AttributeError",
+        "The recorder has nothing to plot: it holds only the latest fit or lr_find, and no file keeps that.",
+        "Plot straight after a fit, or after learn.lr_find().",
+    ),
 ]
 
 # %% ../../../../nbs/core/checks/calls/arguments.ipynb #335423a2
 _FILES = [
+    Slip(
+        "load_model\\w*",
+        "error",
+        "UnpicklingError.*Learner.*",
+        "{file} is from learn.export, and learn.load reads the files of learn.save.",
+        "learn = load_learner({file!r})",
+        "load-mismatch",
+    ),
+    Slip(
+        "load_learner",
+        "error",
+        "UnpicklingError|EOFError|.*PytorchStreamReader.*|OSError.22,.*",
+        "{fname} is not a whole file from learn.export.\n{error!s:.200}",
+        "Copy or download it again, and compare the sizes. In a Git repository, run: git lfs pull",
+        "load-mismatch",
+    ),
+    Slip(
+        "load_learner",
+        "error",
+        "AttributeError.*Custom classes.*module.*",
+        "{fname} names a function or a class that is not defined here.\n{error}",
+        "Define or import it before load_learner, under the name that it had when the learner was exported.",
+        "export-needs-code",
+    ),
     Slip(
         "load_learner",
         "res",
@@ -387,7 +585,10 @@ _FILES = [
 ]
 
 # %% ../../../../nbs/core/checks/calls/arguments.ipynb #b73bb356
-@check("argument-mismatch", "empty-loader", "nonfinite-input", "load-mismatch", "target-mismatch", after=not_numbers)
+_SLIPS = _LOADERS + _LEARNERS + _RESULTS + _FILES
+
+
+@check(*dict.fromkeys(slip.code for slip in _SLIPS), after=not_numbers)
 def known_slip(at: CallFailed) -> Iterator[Finding]:
     "A slip from the tables above."
-    return slips_among(_LOADERS + _LEARNERS + _RESULTS + _FILES, at)
+    return slips_among(_SLIPS, at)

@@ -14,10 +14,10 @@ from typing import Any
 from fastai.learner import Learner
 from fastcore.basics import first
 
-from ...base.errors import scopes_with
+from ...base.errors import calls_of, scopes_with
 from ...base.findings import Finding, GuardError, GuardWarning
 from ...base.reporter import Reporter
-from ...base.upstream import LOOP_STAGES
+from ...base.upstream import LOOP_STAGES, WorkerError
 from ...checks.calls.failed_call import CallFailed, calls_in
 from ...checks.fixing import with_tried_fix
 from ...checks.registry import Crash, faults, findings_at
@@ -25,6 +25,7 @@ from ...fit.callback import guards_of, reporter_of
 from ...fit.context import running
 from ...fit.wrapping import Call
 from ..moments.crashes import report_crash
+from ...items.sources import source_of
 from ...state.generators import no_draws
 
 # %% ../../../../nbs/core/guard/patches/explaining.ipynb #17ecec75
@@ -35,18 +36,32 @@ def _crash(learn: Learner, error: Exception) -> Crash:
         stage = "forward"
     return Crash(learn, error, stage, Call(calls[0]["function"], calls[0]))
 
+# %% ../../../../nbs/core/guard/patches/explaining.ipynb #fa3d8fdb
+def _calls(at: CallFailed) -> Iterator[CallFailed]:
+    yield at
+    if calls_of(WorkerError.reraise, at.error) and (loader := at.inside("DataLoader.__iter__").get("self")):
+        try:
+            with (source := source_of(loader)).reading():
+                source.collated([0])
+        except Exception as error:
+            if type(error) is type(at.error):
+                yield CallFailed(at.learn, error)
+
 # %% ../../../../nbs/core/guard/patches/explaining.ipynb #47b38ee5
 def causes(error: Exception) -> list[Finding]:
     "What the checks make of `error`. Nothing is recorded, shown or raised."
     learn: Any = first(call["self"] for call in calls_in(error, "Learner\\..*") if hasattr(call.get("self"), "lock"))
     reporter = Reporter(guards_of(learn) if learn else ())
     with no_draws():
-        if cause := first(faults(CallFailed(learn, error), reporter)):
-            return [cause]
-        if not learn:
-            return []
-        at = _crash(learn, error)
-        return [with_tried_fix(at, reporter, finding) for finding in findings_at(at, reporter)]
+        found: list[Any] = []
+        for finding in (each for call in _calls(CallFailed(learn, error)) for each in faults(call, reporter)):
+            if finding.code != "unexplained":  # which is a check that could not look
+                return [finding]
+            found.append(finding)
+        if learn:
+            at = _crash(learn, error)
+            found += [with_tried_fix(at, reporter, finding) for finding in findings_at(at, reporter)]
+        return found
 
 # %% ../../../../nbs/core/guard/patches/explaining.ipynb #89462981
 _explaining: ContextVar[bool] = ContextVar("explaining", default=False)

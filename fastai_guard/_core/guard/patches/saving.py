@@ -8,7 +8,6 @@ __all__ = ['NOTE', 'exporting', 'draft_of', 'encoder_of']
 # %% ../../../../nbs/core/guard/patches/saving.ipynb #bf80140d
 import json
 import os
-import pickle
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -24,7 +23,8 @@ from torch import nn
 
 from ...base.files import replacing
 from ...base.upstream import is_fastais, state_metadata
-from ...checks.files.pickling import ExportFailed, needs_code, noting_modules
+from ...checks.calls.failed_call import CallFailed
+from ...checks.files.pickling import needs_code, noting_modules
 from ...checks.predictions.categories import usual_unknowns
 from ...fit.callback import reporter_of
 from ...fit.context import running
@@ -135,16 +135,17 @@ def _export(stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
         if not own_cbs(learn) and id(learn) not in exporting:  # it is, under a subclass's `export`
             return stock(learn, *args, **kwargs)
         options, reporter = defaults_of(stock) | by_name(stock, "export", args, kwargs), reporter_of(learn)
-        pickle_module, modules = options.get("pickle_module", pickle), set[Any]()
+        modules = set[Any]()
         stack.enter_context(_without_own_cbs(learn))
         stack.enter_context(replaced(learn, "usual_unknowns", usual_unknowns(learn)))
         if _writes_the_file(stock) and isinstance(options["fname"], str | Path):
             draft = stack.enter_context(draft_of(learn.path / options["fname"]))
-            args, kwargs = (), options | {"fname": draft, "pickle_module": noting_modules(pickle_module, modules)}
+            noting = noting_modules(options["pickle_module"], modules)
+            args, kwargs = (), options | {"fname": draft, "pickle_module": noting}
         try:
             result = stock(learn, *args, **kwargs)
         except Exception as error:
-            explain(ExportFailed(learn, error, pickle_module, options.get("pickle_protocol", 2)), error, reporter)
+            explain(CallFailed(learn, error), error, reporter)
             raise
     reporter.report(needs_code(modules) if reporter.guards else ())
     return result
