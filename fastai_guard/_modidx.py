@@ -1731,6 +1731,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                            'fastai_guard/_core/checks/loss/targets.py'),
                                                         'fastai_guard._core.checks.loss.targets.read_as_classes': ( 'core/checks/loss/targets.html#read_as_classes',
                                                                                                                     'fastai_guard/_core/checks/loss/targets.py'),
+                                                        'fastai_guard._core.checks.loss.targets.spare_outputs': ( 'core/checks/loss/targets.html#spare_outputs',
+                                                                                                                  'fastai_guard/_core/checks/loss/targets.py'),
                                                         'fastai_guard._core.checks.loss.targets.targets_of': ( 'core/checks/loss/targets.html#targets_of',
                                                                                                                'fastai_guard/_core/checks/loss/targets.py'),
                                                         'fastai_guard._core.checks.loss.targets.whole_number_column': ( 'core/checks/loss/targets.html#whole_number_column',

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from datasets_kit import DIGITS, convnet, digits, drawn, mlp, on_masks, on_table, on_tensors, start, write
+from datasets_kit import DIGITS, convnet, digits, drawn, mlp, on_masks, on_table, on_tensors, start, write, write_folder
 from fastai.collab import CollabDataLoaders, collab_learner
 from fastai.data.block import CategoryBlock, RegressionBlock
-from fastai.data.transforms import Normalize, RandomSplitter
+from fastai.data.transforms import Normalize, RandomSplitter, parent_label
 from fastai.layers import SigmoidRange
 from fastai.learner import Learner
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
@@ -159,3 +159,22 @@ def test_targets_that_only_look_wrong(run):
     learn = ONLY_LOOK_WRONG[run]()
     learn.fit(1)
     assert not codes(learn), learn.guard.report
+
+
+def test_more_outputs_than_classes():
+    write_folder()
+    learn = start(lambda: Learner(ImageDataLoaders.from_folder("digits", bs=8, num_workers=0), convnet(10)))
+    finding = only_finding(learn, "target-mismatch")
+    assert "10 outputs" in finding.message and finding.evidence["tried"]
+    exec(finding.fix, {"learn": learn, "nn": nn})
+    learn.guard.findings.clear()
+    learn.fit(1)
+    assert learn.get_preds()[0].shape[1] == 3 and not codes(learn)
+
+
+@pytest.mark.parametrize("build, is_named", [("from_name_func", True), ("from_path_func", False)])
+def test_a_label_function_that_gets_only_the_name(build, is_named):
+    dls = getattr(ImageDataLoaders, build)(".", write_folder(), parent_label, bs=8, num_workers=0)
+    learn = start(lambda: Learner(dls, convnet(dls.c)))
+    learn.fit(1)
+    assert ["from_path_func" in finding.fix for finding in learn.guard.findings] == [True] * is_named

@@ -6,7 +6,8 @@
 __all__ = ['OVERSHOOT', 'MANY_BEYOND', 'WELL_BEYOND', 'MANY_CLASSES', 'Targets', 'targets_of', 'pooled', 'TargetsSeen',
            'binary_fix', 'not_between_0_and_1', 'beyond_range', 'only_background_left', 'class_names',
            'read_as_classes', 'quantities_as_classes', 'quantity_without_class', 'whole_number_column',
-           'classes_as_quantities', 'one_class_named', 'may_be_one_class', 'OneTarget', 'one_class_seen']
+           'classes_as_quantities', 'spare_outputs', 'one_class_named', 'may_be_one_class', 'OneTarget',
+           'one_class_seen']
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #052d635b
 import math
@@ -30,11 +31,12 @@ from ...base.tensors import plain, tensors_in
 from ...base.upstream import unwrap
 from ..learning.baseline import target_sample
 from .calls import Criterion, LossComputed
-from .kinds import AS_CLASSES, LossKind, is_whole, loss_kind
+from .kinds import AS_CLASSES, LossKind, is_users_loss, is_whole, loss_kind
 from .last_step import Bounds, ends_in_head, output_bounds
 from fastai_guard._core.checks.proposals import (
     Proposal,
     new_activation,
+    new_head,
     new_targets,
     usual_loss,
 )
@@ -250,6 +252,18 @@ def classes_as_quantities(at: TargetsSeen) -> Iterator[Finding]:
             column=column.name,
         )
 
+# %% ../../../../nbs/core/checks/loss/targets.ipynb #27d1ad10
+@check("target-mismatch")
+def spare_outputs(at: LossComputed) -> Iterator[Finding]:
+    "A head that was built for more classes than the data has."
+    learn, pred = at.learn, at.learn.pred
+    if isinstance(pred, Tensor) and pred.ndim == 2 and not is_users_loss(learn):
+        outputs, classes = pred.shape[1], len(class_names(learn))
+        if 1 < classes < outputs and loss_kind(network.users_loss(learn)) == "classes":
+            fact = f"The model has {outputs} outputs, and the data has only {classes} classes."
+            note = "predict fails whenever an output without a class is the largest"
+            yield warning("target-mismatch", fact, note, fix=new_head(learn, outputs, classes), classes=classes)
+
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #586a10c8
 def _shows_one_class(at: TargetsSeen) -> bool:
     return any(t.kind != "numbers" and t.has_head and len(t.values.unique()) == 1 for t in at.targets)
@@ -261,6 +275,8 @@ def one_class_named(at: TargetsSeen) -> Iterator[Finding]:
     if len(names := class_names(at.learn)) == 1 and _shows_one_class(at):
         fact = f"Every training item has the same label, {names[0]!r}, so there is nothing to learn."
         fix = "Correct get_y or the label column. parent_label needs the files of each class in a folder of their own."
+        if names == [""]:
+            fix = "If the label is the file's folder, use from_path_func: from_name_func passes only the file's name."
         yield warning("target-mismatch", fact, fix=fix, classes=1)
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #09009c59
