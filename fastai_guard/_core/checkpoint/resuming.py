@@ -30,17 +30,17 @@ from .progress.changes import rescale_gradients, restore_progress
 from .run import FitState
 from .starting import FitInRun
 from .store import history
-from .store.folder import shown
+from .store.files import shown
 from ..fit.events import Phase, after_callbacks, before_callbacks
 from ..state.optimizers import copy_hypers, restore_hypers
 
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #10394877
 def _load(in_run: FitInRun, checkpoint: LoadedCheckpoint, edits: list[Difference]) -> None:
     "Put the checkpoint's progress into the learner."
-    progress, lost = in_run.progress, []
-    progress.note_trained()
+    lost = []
+    in_run.progress.note_trained()
     for rank in sorted({0, in_run.ranks.rank}):
-        lost += restore_progress(progress.parts, checkpoint.states[rank], progress.trained, edits)
+        lost += sorted(restore_progress(in_run.progress, checkpoint.states[rank], edits))
     if lost:
         message = f"Cannot restore {listed(lost, 3)}: the checkpoint has it, and this learner has not made it yet."
         in_run.report(warning("cannot-restore", message, fix="Make it in __init__.", state=lost))
@@ -62,7 +62,7 @@ def _load_into_fit(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
 # %% ../../../nbs/core/checkpoint/resuming.ipynb #dd525943
 def _pass_over(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
     "Leave the learner as the fit left it."
-    learn, run, file, fname = in_run.learn, in_run.run, shown(checkpoint.file), str(in_run.options.fname)
+    learn, run, file, fname = in_run.learn, in_run.run, shown(checkpoint.file), in_run.fname
     hypers = in_run.fit.call.hypers or copy_hypers(learn.opt)
     device = getattr(learn.dls, "device", default_device())
     learn.model.to(device)
@@ -76,10 +76,8 @@ def _pass_over(in_run: FitInRun, checkpoint: LoadedCheckpoint) -> None:
     message = f"This fit was already run, so nothing was trained: its result has been loaded from {file}."
     fix = f"To train again from the start, use another name, or CheckpointCB({fname!r}, resume=False)."
     uncompared = checkpoint.header["uncompared"]
-    in_run.report_on_files(
-        warning("fit-already-done", message, uncompared, fix=fix, file=str(file), fit=run.standing.fit)
-    )
-    changed = [d for d in among(in_run.differences, SHAPING) if d.name not in run.standing.accepted]
+    in_run.report_on_files(warning("fit-already-done", message, uncompared, fix=fix, file=str(file), fit=run.fit))
+    changed = [d for d in among(in_run.differences, SHAPING) if d.name not in run.accepted]
     if changed and run.fit_state is not FitState.BEHIND:
         in_run.report_on_files(goes_on_with_changes(run.folder.path, fname, changed, passed_over=True))
 
@@ -103,7 +101,7 @@ class ResumeWatcher(FitInRun):
         if header["uncompared"]:
             say(header["uncompared"])
         if changed := among(self.differences, WARNED):
-            self.report_on_files(goes_on_with_changes(self.run.folder.path, str(self.options.fname), changed))
+            self.report_on_files(goes_on_with_changes(self.run.folder.path, self.fname, changed))
 
     def replaces_fit(self) -> bool:
         return self.passed_over
@@ -138,11 +136,10 @@ class ResumeWatcher(FitInRun):
 
     @after_callbacks("before_train")
     def begin_training(self) -> None:
-        progress = self.progress
         if checkpoint := self.checkpoint:
             self.already_trained = checkpoint.header["batch"]
-            restore_progress(progress.parts, checkpoint.data_orders[self.ranks.rank], progress.trained)
-        progress.note_data_order()
+            restore_progress(self.progress, checkpoint.data_orders[self.ranks.rank])
+        self.progress.note_data_order()
         self.note_drawn(0)
 
     def note_drawn(self, batches: int) -> None:
@@ -156,5 +153,5 @@ class ResumeWatcher(FitInRun):
         "A loop that runs batches without `learn.one_batch` would train on the first batches twice."
         if batch := self.already_trained:
             message = f"This fit cannot resume after batch {batch}: that batch did not pass through learn.one_batch."
-            fix = f"CheckpointCB({str(self.options.fname)!r}, resume=False)  # starts afresh"
+            fix = f"CheckpointCB({self.fname!r}, resume=False)  # starts afresh"
             raise self.reporter.error(fatal("guard-bypassed", message, fix=fix, method="all_batches"))

@@ -13,7 +13,7 @@ import torch
 
 from ..base.findings import GuardError
 from .format.contents import Position
-from .format.packing import PlainState
+from .format.encoding import PlainState
 from .progress.boundaries import Boundary, WayBack, back_at
 from .resuming import ResumeWatcher
 from .store.history import log_sizes
@@ -165,8 +165,11 @@ class SaveWatcher(Watcher):
         if isinstance(boundary, str):
             self.writer.warn(self.step, boundary, "Run it again to go on from the checkpoint before, if there is one.")
         elif boundary.position["step"] > self.writer.step:
-            with back_at(boundary):
-                self.writer.write(boundary.position, boundary.logs)
+            self.write_at(boundary)
+
+    def write_at(self, boundary: Boundary) -> None:
+        with back_at(boundary):
+            self.writer.write(boundary.position, boundary.log_sizes)
 
     def keep_rollback_point(self, position: Position) -> None:
         learn = self.learn
@@ -174,7 +177,7 @@ class SaveWatcher(Watcher):
             roots = [learn.metrics, vars(learn).get("scaler"), *filter(keeps_history, learn.cbs)]
             if position["entered"]:  # the guard's first copy may be from before a resume's load
                 roots.append(learn.dls)
-            self.rollback_point = Boundary(learn, roots).set(position), self.resume.progress.data_order
+            self.rollback_point = Boundary(learn, roots).at(position), self.resume.progress.data_order
 
     def rollback_renewed(self) -> None:
         self.keep_rollback_point(self.position(0, entered=False))
@@ -184,7 +187,6 @@ class SaveWatcher(Watcher):
             return
         boundary, self.resume.progress.data_order = self.rollback_point
         if boundary.position["step"] > self.writer.first_step:
-            with back_at(boundary):
-                self.writer.write(boundary.position, boundary.logs)
+            self.write_at(boundary)
         else:
             self.writer.drop_files()

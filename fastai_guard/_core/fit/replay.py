@@ -33,7 +33,7 @@ from .context import running
 from .shield import KernelShield
 from ..state import network
 from ..state.callbacks import OwnCallback, keeps_history
-from ..state.generators import GENERATORS, global_generators
+from ..state.generators import GENERATORS
 from ..state.graph import datasets, walk
 from ..state.marks import ModelMark
 from ..state.objects import refill
@@ -59,7 +59,6 @@ def _remember_variables(function: Any) -> Iterator[Callable[[], object]]:
 def remember_forward(learn: Learner, functions: Sequence[Any] = ()) -> Callable[[], object]:
     "A function that undoes what the model, and `functions`, do from now on."
     mark = ModelMark(learn, draws=True)
-    mark.generators += global_generators(network.devices(learn)).values()
     mark.set()
     functions = [*functions, *{getattr(type(module), "forward", None) for module in learn.model.modules()}]
     steps = [mark.undo, *chain.from_iterable(map(_remember_variables, functions))]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from fastcore.basics import noop
 
 # %% ../../../nbs/core/state/generators.ipynb #41335505
 class GeneratorState(NamedTuple):
@@ -23,19 +24,29 @@ class GeneratorState(NamedTuple):
     set: Callable[[Any], object]
 
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
+GENERATORS = (
+    GeneratorState,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    np.random.BitGenerator,
+    torch.Generator,
+)
 
 
 def state_of(generator: Any) -> GeneratorState:
     "The `GeneratorState` of one of the `GENERATORS`."
-    if isinstance(generator, random.SystemRandom):  # has no state
-        return GeneratorState(lambda: None, lambda state: None)
-    if isinstance(generator, random.Random):
-        return GeneratorState(generator.getstate, generator.setstate)
-    if isinstance(generator, np.random.RandomState):
-        return GeneratorState(partial(generator.get_state, legacy=False), generator.set_state)
-    if isinstance(generator, torch.Generator):
-        return GeneratorState(generator.get_state, generator.set_state)
+    match generator:
+        case GeneratorState():
+            return generator
+        case random.SystemRandom():  # has no state
+            return GeneratorState(noop, noop)
+        case random.Random():
+            return GeneratorState(generator.getstate, generator.setstate)
+        case np.random.RandomState():
+            return GeneratorState(partial(generator.get_state, legacy=False), generator.set_state)
+        case torch.Generator():
+            return GeneratorState(generator.get_state, generator.set_state)
     bits = getattr(generator, "bit_generator", generator)
     return GeneratorState(lambda: bits.state, partial(setattr, bits, "state"))
 

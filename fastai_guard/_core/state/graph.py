@@ -83,7 +83,9 @@ def is_log(container: Any, least: int = SHORT) -> bool:
     if not isinstance(container, list) or len(container) <= least:
         return False
     samples = container[0], container[len(container) // 2], container[-1]
-    return all(isinstance(t, Tensor) and t.ndim == 0 and not t.requires_grad for t in samples)
+    return all(
+        isinstance(t, Tensor) and not (t.ndim or t.requires_grad or isinstance(t, nn.Parameter)) for t in samples
+    )
 
 
 def has_parts(container: Any, zone: Zone) -> bool:

@@ -6,11 +6,11 @@
 __all__ = ['Mark', 'ModelMark', 'planned']
 
 # %% ../../../nbs/core/state/marks.ipynb #560bb18b
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 from copy import copy
 from functools import partial
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 from ..base.findings import Finding, GuardError
 from ..base.tensors import SMALL, has_values, is_lazy_module, stored
-from ..base.upstream import MODULE_PLUMBING, NormLayer, buffer_table, copy_all, memory_address
+from ..base.upstream import MODULE_PLUMBING, NormLayer, copy_all, memory_address
 from . import network
 from .copies import HostCopy, save_tensors
-from .generators import GENERATORS, state_of
+from .generators import GENERATORS, global_generators
 from .graph import SHORT, Reached, Zone, datasets, is_long_list, scratch_fields, walk
 from .objects import ObjectKind, is_open, items_of, kind_of, refill, slots, with_state
 from .records import LogRecord, record_of
@@ -40,22 +40,22 @@ def _table_of(thing: Any, zone: Zone) -> Any:
 
 # %% ../../../nbs/core/state/marks.ipynb #ddab62b5
 class Mark:
-    "The attributes and the short containers that `roots` can reach, and with `draws` their generators."
+    "The attributes and short containers that `roots` can reach. With `draws`, their generators and the global ones."
+
+    times_set = 0
 
     def __init__(self, learn: Learner, roots: Iterable[Any], skip: Iterable[Any] = (), draws: bool = False) -> None:
         modules = network.modules(learn).values()
         plumbing = [vars(m).get(name) for m in modules for name in MODULE_PLUMBING]
-        self._walk = partial(walk, list(roots), datasets(learn), [*skip, *plumbing], long_lists=False)
+        generators = global_generators(network.devices(learn)).values() if draws else ()
+        self._walk = partial(walk, [*roots, *generators], datasets(learn), [*skip, *plumbing], long_lists=False)
         found = self._walk()
-        buffers = {id(t) for m in modules for t in buffer_table(m).values()}
-        tensors = [t for t, zone in found if zone is Zone.MODEL and kind_of(type(t)) is ObjectKind.TENSOR]
-        self._has_loose_tensors = any(id(t) not in buffers and not isinstance(t, nn.Parameter) for t in tensors)
-        self._times_set = 0
         self.tables = [table for pair in found if (table := _table_of(*pair)) is not None]
         self._walked = set(map(id, self.tables))  # the owner may add others
-        self.others = [(thing, zone) for thing, zone in found if slots(type(thing)) and is_open(thing)]
+        self.others = [
+            (x, zone) for x, zone in found if slots(type(x)) and is_open(x) or draws and isinstance(x, GENERATORS)
+        ]
         self.logs = [thing for thing, zone in found if zone is Zone.MODEL and is_long_list(thing)]
-        self.generators = [state_of(thing) for thing, _ in found if draws and isinstance(thing, GENERATORS)]
         self._plan(found, modules)
 
     def _plan(self, found: Reached, modules: Iterable[nn.Module]) -> None:
@@ -67,12 +67,11 @@ class Mark:
 
     def set(self) -> None:
         "Remember the present."
-        self._times_set += 1
-        if self._times_set == 2 and self._has_loose_tensors:
+        self.times_set += 1
+        if self.times_set == 2:
             self._keep_only(self._walk())
         self.copies = [dict(table) if isinstance(table, dict) else list(table) for table in self.tables]
         self.records = [*starmap(record_of, self.others), *(LogRecord(log, Zone.MODEL) for log in self.logs)]
-        self.states = [generator.get() for generator in self.generators]
 
     def clear(self) -> None:
         "Let go of what has been replaced since the last `set`. There is no going back until the next."
@@ -84,8 +83,6 @@ class Mark:
             refill(table, items)
         for record in self.records:
             record.restore({})
-        for generator, state in zip(self.generators, self.states, strict=True):
-            generator.set(state)
 
 # %% ../../../nbs/core/state/marks.ipynb #a173c48e
 def _is_writable(t: Any) -> bool:
@@ -115,9 +112,6 @@ class _Clones:
         kinds = groupby(tensors, lambda t: (t.device, t.dtype))
         self.pairs = [(live, [t.clone() for t in live]) for live in kinds.values()]
 
-    def tensors(self) -> list[Tensor]:
-        return [t for live, _ in self.pairs for t in live]
-
     @torch.no_grad()
     def set(self) -> None:
         for live, copies in self.pairs:
@@ -132,26 +126,27 @@ class _Clones:
                 _write(tensor, values)
 
 # %% ../../../nbs/core/state/marks.ipynb #b31824f7
-class _LargeTensorTrials:
-    "Finds out which large tensors a batch changes in place."
+class _LargeTensorTrials(NamedTuple):
+    "What is known of which large tensors a batch changes in place."
 
-    def __init__(self, tensors: list[Tensor], earlier: "_LargeTensorTrials | None") -> None:
-        self.known: dict[int, bool] = {}  # for the id of each tensor that has had its trial, whether it changes
-        self.untried: set[torch.Size] = set()  # the shapes of a row of the tensors that get no trial
-        self.pending: list[tuple[Tensor, HostCopy]] = []
-        self.no_room: list[Finding] = []
-        if earlier:
-            present = set(map(id, tensors))
-            verdicts = earlier.known | {id(t): not host.matches(stored(t)) for t, host in earlier.pending}
-            self.known = {key: verdicts[key] for key in verdicts.keys() & present}
-            self.untried = earlier.untried | {t.shape[1:] for t, _ in earlier.pending if id(t) not in present}
-        for t in [t for t in tensors if id(t) not in self.known and t.shape[1:] not in self.untried]:
+    known: dict[int, bool] = {}  # For the id of each tensor that has had its trial, whether it changes
+    untried: Set[torch.Size] = frozenset()  # The shapes of a row of the tensors that get no trial
+    pending: Sequence[tuple[Tensor, HostCopy]] = ()
+    no_room: Sequence[Finding] = ()  # `cannot-restore`, if one could not be copied
+
+    def next(self, tensors: list[Tensor]) -> "_LargeTensorTrials":
+        "Judge the pending trials, and begin those of the other `tensors`."
+        present, pending, no_room = set(map(id, tensors)), [], []
+        verdicts = self.known | {id(t): not host.matches(stored(t)) for t, host in self.pending}
+        known = {key: verdicts[key] for key in verdicts.keys() & present}
+        untried = {*self.untried, *(t.shape[1:] for t, _ in self.pending if id(t) not in present)}
+        for t in [t for t in tensors if id(t) not in known and t.shape[1:] not in untried]:
             try:
-                saved, _ = save_tensors({id(t): t}, {})
-                self.pending.append((t, saved[id(t)].copy))
+                pending.append((t, save_tensors({id(t): t}, {})[0][id(t)].copy))
             except GuardError as error:
-                self.known[id(t)], self.no_room = False, error.findings
-                self.untried.add(t.shape[1:])
+                known[id(t)], no_room = False, error.findings
+                untried.add(t.shape[1:])
+        return _LargeTensorTrials(known, untried, pending, no_room)
 
     def undo(self) -> None:
         for t, host in self.pending:
@@ -165,23 +160,22 @@ class ModelMark(Mark):
     outline: list[object] | None = None  # for `planned`
 
     def __init__(self, learn: Learner, earlier: "ModelMark | None" = None, draws: bool = False) -> None:
-        self.trials: _LargeTensorTrials = earlier.trials if earlier else _LargeTensorTrials([], None)
+        self.trials: _LargeTensorTrials = earlier.trials if earlier else _LargeTensorTrials()
         super().__init__(learn, [*network.roots(learn).values(), *network.scripted_tensors(learn)], draws=draws)
 
     def _plan(self, found: Reached, modules: Iterable[nn.Module]) -> None:
         tensors = _changeable(found, modules)
-        self.trials = _LargeTensorTrials([t for t in tensors if t.numel() > SMALL], self.trials)
-        self.large = self.trials.known  # for the id of each large tensor that has been tried, whether it changes
-        self.no_room = self.trials.no_room  # `cannot-restore`, if a large tensor could not be copied
-        self.clones = _Clones(t for t in tensors if t.numel() <= SMALL or self.large.get(id(t)))
-        arrays = [(a, zone) for a, zone in found if zone is Zone.MODEL and isinstance(a, np.ndarray)]
-        self.others += [(a, zone) for a, zone in arrays if a.size <= SMALL]
+        self.trials = self.trials.next([t for t in tensors if t.numel() > SMALL])
+        self.clones = _Clones(t for t in tensors if t.numel() <= SMALL or self.trials.known.get(id(t)))
+        self.others += [
+            (a, zone) for a, zone in found if zone is Zone.MODEL and isinstance(a, np.ndarray) and a.size <= SMALL
+        ]
         self.lazy = [m for m in modules if isinstance(m, NormLayer) and is_lazy_module(m)]
 
     def _keep_only(self, found: Reached) -> None:
         super()._keep_only(found)
         in_use = {memory_address(t) for t, _ in found if _is_writable(t)}
-        self.clones = _Clones(t for t in self.clones.tensors() if memory_address(t) in in_use)
+        self.clones = _Clones(t for live, _ in self.clones.pairs for t in live if memory_address(t) in in_use)
 
     def set(self) -> None:
         super().set()

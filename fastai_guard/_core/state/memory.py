@@ -7,6 +7,7 @@ __all__ = ['free_memory', 'room_for']
 
 # %% ../../../nbs/core/state/memory.ipynb #a49f5ded
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,15 +16,16 @@ from ..base.errors import Wording, says
 from ..base.findings import Finding, GuardError
 
 # %% ../../../nbs/core/state/memory.ipynb #94f33677
-def _lines(path: Path) -> list[str]:
+def _text(path: Path) -> str:
     try:
-        return path.read_text().splitlines()
+        return path.read_text()
     except OSError:  # another system, or a group that is not visible from here
-        return []
+        return ""
 
 
-def _numbers(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, _lines(path)) if words[1:] and words[1].isdigit()}
+def _number(path: Path, name: str = "", default: float = 0) -> float:
+    "The number in a file, or that after `name` in a table."
+    return int(found[1]) if (found := re.search(rf"(?m)^{name} *(\d+)", _text(path))) else default
 
 # %% ../../../nbs/core/state/memory.ipynb #c83d79e3
 _GROUP_FILES = {  # by controller, which is also the folder: the limit, the usage, and the entry for cached files
@@ -32,23 +34,16 @@ _GROUP_FILES = {  # by controller, which is also the folder: the limit, the usag
 }
 
 
-def _room_in(group: Path, limit_file: str, usage_file: str, cache: str) -> float:
-    limit = "".join(_lines(group / limit_file))
-    if not limit.isdigit():
-        return math.inf
-    used = int("".join(_lines(group / usage_file)) or 0)
-    return int(limit) - used + _numbers(group / "memory.stat").get(cache, 0)
-
-# %% ../../../nbs/core/state/memory.ipynb #23abe1d7
 def free_memory(root: Path = Path("/")) -> float:
     "The bytes of host memory that can still be used; infinite where the system does not say."
-    machine = _numbers(root / "proc/meminfo")
-    rooms = [1024 * (machine.get("MemAvailable:", math.inf) + machine.get("SwapFree:", 0))]
-    memberships = [line.split(":", 2) for line in _lines(root / "proc/self/cgroup")]
-    own = {name: path for _, controllers, path in memberships for name in controllers.split(",")}
-    for controller, files in _GROUP_FILES.items():
-        path = Path(own.get(controller, "").lstrip("/"))
-        rooms += [_room_in(root / "sys/fs/cgroup" / controller / group, *files) for group in (path, *path.parents)]
+    machine = root / "proc/meminfo"
+    rooms = [1024 * (_number(machine, "MemAvailable:", math.inf) + _number(machine, "SwapFree:"))]
+    for controller, (limit, usage, cache) in _GROUP_FILES.items():
+        member = re.search(rf"(?m)^\d+:(?:[^:]*,)?{controller}(?:,[^:]*)?:/(.*)", _text(root / "proc/self/cgroup"))
+        path = Path(member[1] if member else "")
+        for group in map((root / "sys/fs/cgroup" / controller).joinpath, (path, *path.parents)):
+            if most := _number(group / limit):
+                rooms.append(most - _number(group / usage) + _number(group / "memory.stat", cache))
     return min(rooms)
 
 # %% ../../../nbs/core/state/memory.ipynb #8527ef50

@@ -4,20 +4,20 @@
 
 # %% auto #0
 __all__ = ['Tensors', 'Record', 'GeneratorRecord', 'ArrayRecord', 'holds_snapshot', 'ContainerRecord', 'LogRecord', 'TableRecord',
-           'TensorId', 'ObjectRecord', 'class_to_restore', 'ModuleRecord', 'record_of', 'remember_all']
+           'TensorId', 'ObjectRecord', 'class_to_restore', 'record_of', 'remember_all']
 
 # %% ../../../nbs/core/state/records.ipynb #2176f6ff
 import operator
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import reduce
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils import parametrize
 
-from ..base.upstream import hook_tables
+from ..base.upstream import MODULE_PLUMBING, MODULE_TABLES
 from .generators import state_of
 from fastai_guard._core.state.graph import (
     BY_REFERENCE,
@@ -52,8 +52,15 @@ Tensors = Mapping[int, Tensor]  # the restored tensors, by the ids that they had
 class Record:
     "An object with nothing of its own to put back, though its `parts` may have."
 
+    parts: Sequence[Any] = ()
+
     def __init__(self, thing: Any, zone: Zone) -> None:
-        self.thing, self.zone, self.parts = thing, zone, children(thing, zone)
+        self.thing, self.zone = thing, zone
+        self.take()
+
+    def take(self) -> None:
+        "Read the object. This is done once."
+        self.parts = children(self.thing, self.zone)
 
     def is_current(self) -> bool:
         "Whether the object is as it was recorded."
@@ -66,8 +73,8 @@ class Record:
 class GeneratorRecord(Record):
     "A random generator's state."
 
-    def __init__(self, thing: Any, zone: Zone) -> None:
-        self.thing, self.zone, self.parts, self.state = thing, zone, [], state_of(thing).get()
+    def take(self) -> None:
+        self.state = state_of(self.thing).get()
 
     def is_current(self) -> bool:
         return False
@@ -79,9 +86,9 @@ class GeneratorRecord(Record):
 class ArrayRecord(Record):
     "A NumPy array's values."
 
-    def __init__(self, thing: np.ndarray, zone: Zone) -> None:
-        with room_for(thing.nbytes):
-            self.thing, self.zone, self.parts, self.values = thing, zone, [], thing.copy()
+    def take(self) -> None:
+        with room_for(self.thing.nbytes):
+            self.values = self.thing.copy()
 
     def is_current(self) -> bool:
         live, saved = np.asarray(self.thing), np.asarray(self.values)
@@ -102,12 +109,11 @@ def holds_snapshot(things: Iterable[Any]) -> bool:
 class ContainerRecord(Record):
     "The items of a list, deque, set or dictionary."
 
-    def __init__(self, thing: Any, zone: Zone) -> None:
-        self.thing, self.zone, self.items = thing, zone, contents(thing)
-        self.parts = children(thing, zone) if self.items else []
+    def take(self) -> None:
+        self.items, self.parts = contents(self.thing), children(self.thing, self.zone)
 
     def is_current(self) -> bool:
-        return has_contents(self.thing, self.items) if self.items else not len(self.thing)
+        return has_contents(self.thing, self.items)
 
     def restore(self, tensors: Tensors) -> None:
         if not self.is_current() and not holds_snapshot(items_of(self.thing)):
@@ -117,8 +123,8 @@ class ContainerRecord(Record):
 class LogRecord(Record):
     "The length of a list that is only appended to."
 
-    def __init__(self, thing: list[Any], zone: Zone) -> None:
-        self.thing, self.zone, self.parts, self.length = thing, zone, [], len(thing)
+    def take(self) -> None:
+        self.length = len(self.thing)
 
     def is_current(self) -> bool:
         return len(self.thing) == self.length
@@ -154,42 +160,46 @@ class _Level:
 class TableRecord(Record):
     "A long container of plain data, with the containers inside it."
 
-    def __init__(self, thing: Any, zone: Zone) -> None:
-        self.thing, self.zone, self.parts, self.levels = thing, zone, [], list[_Level]()
-        self._add([thing], TABLE_DEPTH)
-
-    def _add(self, containers: list[Any], depth: int) -> None:
-        level = _Level(containers)
-        if not isinstance(containers[0], tuple):
-            self.levels.append(level)
-        for cls in filter(kind_of, set(map(type, level.items))):
-            inner = [item for item in level.items if type(item) is cls]
-            if depth and cls in PLAIN_CONTAINERS:
-                self._add(inner, depth - 1)
-            else:
-                self.parts += inner
+    def take(self) -> None:
+        self.parts, self.levels, waiting = [], [], [([self.thing], TABLE_DEPTH)]
+        for containers, depth in waiting:
+            level = _Level(containers)
+            if not isinstance(containers[0], tuple):
+                self.levels.append(level)
+            for cls in filter(kind_of, set(map(type, level.items))):
+                inner = [item for item in level.items if type(item) is cls]
+                if depth and cls in PLAIN_CONTAINERS:
+                    waiting.append((inner, depth - 1))
+                else:
+                    self.parts += inner
 
     def is_current(self) -> bool:
-        return all(level.is_current() for level in self.levels)
+        return all(map(_Level.is_current, self.levels))
 
     def restore(self, tensors: Tensors) -> None:
-        for level in self.levels:
-            if not level.is_current():
-                level.restore()
+        for level in filterfalse(_Level.is_current, self.levels):
+            level.restore()
 
 # %% ../../../nbs/core/state/records.ipynb #f53dcdc7
 class TensorId(int):
     "Stands for a tensor that is saved elsewhere."
 
 
+_TABLES = MODULE_PLUMBING.union(MODULE_TABLES)
+
+
 class ObjectRecord(Record):
     "An object's class and attributes, but for the names in `left_alone`."
 
-    def __init__(self, thing: Any, zone: Zone, left_alone: frozenset[str] = frozenset()) -> None:
+    empty: Sequence[dict | set] = ()  # the tables of a module that hold nothing
+
+    def __init__(self, thing: Any, zone: Zone, left_alone: Set[str] = frozenset()) -> None:
         self.thing, self.zone, self.cls = thing, zone, type(thing)
         self.left_alone = left_alone | scratch_fields(thing)
-        self.values = self._read()
-        self.parts = with_state([value for name, value in self.values.items() if name not in BY_REFERENCE])
+        self.values = values = self._read()
+        empty = {name for name in _TABLES & values.keys() if isinstance(values[name], dict | set) and not values[name]}
+        self.empty = [values[name] for name in empty]
+        self.parts = with_state([v for name, v in values.items() if name not in BY_REFERENCE and name not in empty])
 
     def _read(self) -> dict[str, Any]:
         values = fields(self.thing)
@@ -198,8 +208,7 @@ class ObjectRecord(Record):
         return values
 
     def is_current(self) -> bool:
-        live = self._read() if self.left_alone or slots(self.cls) or not self.values else vars(self.thing)
-        return type(self.thing) is self.cls and has_contents(live, self.values)
+        return type(self.thing) is self.cls and has_contents(self._read(), self.values) and not any(self.empty)
 
     def let_go(self, tensor_ids: Set[int]) -> None:
         "Refer to the tensors with these ids by their ids."
@@ -219,6 +228,8 @@ class ObjectRecord(Record):
                 del vars(self.thing)[name]
         for name, value in (values | kept).items():
             set_field(self.thing, name, value)
+        for table in self.empty:
+            table.clear()
 
 # %% ../../../nbs/core/state/records.ipynb #f3223752
 def class_to_restore(record: ObjectRecord) -> type:
@@ -227,24 +238,6 @@ def class_to_restore(record: ObjectRecord) -> type:
     reloaded = (was.__module__, was.__qualname__) == (now.__module__, now.__qualname__)
     return now if reloaded and was.__module__ != parametrize.__name__ else was
 
-# %% ../../../nbs/core/state/records.ipynb #4ab66dd2
-class ModuleRecord(ObjectRecord):
-    "A module's class and attributes, and which of its tables of hooks are empty."
-
-    def __init__(self, thing: nn.Module, zone: Zone) -> None:
-        super().__init__(thing, zone)
-        self.empty = [table for table in hook_tables(thing) if not table]
-        covered = set(map(id, self.empty))
-        self.parts = [part for part in self.parts if id(part) not in covered]
-
-    def is_current(self) -> bool:
-        return not any(self.empty) and super().is_current()
-
-    def restore(self, tensors: Tensors) -> None:
-        super().restore(tensors)
-        for table in self.empty:
-            table.clear()
-
 # %% ../../../nbs/core/state/records.ipynb #68cd48a9
 def record_of(thing: Any, zone: Zone) -> Record:
     "A record of `thing` as it is now. That of a tensor does not hold its values."
@@ -252,7 +245,7 @@ def record_of(thing: Any, zone: Zone) -> Record:
     if kind is ObjectKind.CONTAINER and is_state(thing, zone):
         return TableRecord(thing, zone) if zone is Zone.MODEL and is_table(thing) else ContainerRecord(thing, zone)
     if kind is ObjectKind.OBJECT and is_open(thing):
-        return (ModuleRecord if issubclass(type(thing), nn.Module) else ObjectRecord)(thing, zone)
+        return ObjectRecord(thing, zone)
     if kind is ObjectKind.ARRAY and thing.flags.writeable and is_state(thing, zone):
         return ArrayRecord(thing, zone)
     return GeneratorRecord(thing, zone) if kind is ObjectKind.GENERATOR else Record(thing, zone)

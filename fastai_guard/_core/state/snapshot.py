@@ -14,13 +14,8 @@ from traceback import walk_stack
 from typing import Any, SupportsIndex
 
 import torch
-from fastai.callback.core import Callback
-from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.hook import ActivationStats
-from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
-from fastcore.foundation import L
 from torch import Tensor
 
 from ..base.findings import Finding, listed
@@ -28,7 +23,7 @@ from ..base.signals import to_the_end
 from ..base.tensors import is_lazy_module
 from ..base.upstream import BATCH_ATTRIBUTES, LOADER_DEVICE, buffer_table, hook_tables
 from . import capture, network
-from .callbacks import keeps_history, own_cbs
+from .callbacks import keeps_history, logs_of, own_cbs
 from .capture import Capture
 from .graph import BY_REFERENCE, Zone
 from .objects import LOADERS, SavedState, contents, fields, is_open, refill
@@ -140,27 +135,10 @@ class Snapshot(SavedState):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return (type(None), ()) if left_out_of_pickles.get() else super().__reduce_ex__(protocol)
 
-# %% ../../../nbs/core/state/snapshot.ipynb #751b9425
-_LOGS = {
-    Recorder: ("lrs", "iters", "losses", "values"),
-    ParamScheduler: ("hps",),
-    ActivationStats: ("stats",),
-    MixedPrecision: ("scales",),
-}
-
-
-def _logs(cb: Callback) -> list[list[Any]]:
-    "The lists that `cb` appends to as training goes on."
-    found = [vars(cb).get(name) for cls, names in _LOGS.items() if isinstance(cb, cls) for name in names]
-    found += [log for table in found if isinstance(table, dict) for log in table.values()]
-    lists = [log.items if isinstance(log, L) else log for log in found]
-    return [log for log in lists if isinstance(log, list)]
-
 # %% ../../../nbs/core/state/snapshot.ipynb #af37e49d
 def _capture_fit(learn: Learner, history: bool, earlier: Capture | None = None) -> Capture:
     roots = [learn.model, learn.opt, learn.dls, learn.loss_func, *learn.cbs]
-    logs = [log for cb in learn.cbs for log in _logs(cb)]
-    shown = [cb for cb in learn.cbs if keeps_history(cb)]
+    logs, shown = logs_of(learn), list(filter(keeps_history, learn.cbs))
     if not history:
         return Capture(learn, roots, [*shown, *logs], earlier=earlier)
     shown = [cb for cb in shown if not isinstance(cb, Recorder | TrackerCallback)]

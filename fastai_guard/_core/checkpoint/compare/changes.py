@@ -17,9 +17,8 @@ from ...base.digests import short_hash
 from ...base.findings import Finding, listed, warning
 from .draws import is_initialised_otherwise
 from .seeds import NO_SEED
-from ..format.contents import FitSetup
-from ..format.setting import NOT_COMPARED, UNKNOWN, Setting
-from ..store.folder import shown
+from ..format.contents import NOT_COMPARED, UNKNOWN, FitSetup, Setting
+from ..store.files import shown
 from ...items.fingerprint import item_changes
 from ...items.sources import Source
 

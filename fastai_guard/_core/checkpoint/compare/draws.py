@@ -18,7 +18,7 @@ from ...base.digests import values_digest
 from ...base.tensors import has_values, plain
 from .seeds import seeds
 from .texts import as_text, looks_typed
-from ..format.setting import NOT_COMPARED, Setting
+from ..format.contents import NOT_COMPARED, Setting
 from ...fit.loaded import is_from_file, loaded_digests
 from ...items.hashes import value_hash
 from ...state import network

@@ -43,8 +43,8 @@ from fastai_guard._core.checkpoint.compare.code import (
 )
 from .seeds import seed_of
 from .texts import PLACE, as_text, is_container, is_place, looks_typed
+from ..format.contents import UNKNOWN, Setting
 from ..format.encoding import PLAIN, child_path, item_step
-from ..format.setting import UNKNOWN, Setting
 from ...items.hashes import file_hash, value_hash
 from ...state.graph import SHORT
 from ...state.objects import fields, is_open, items_of

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..format.setting import Setting
+from ..format.contents import Setting
 
 # %% ../../../../nbs/core/checkpoint/compare/seeds.ipynb #94460bd6
 def _block_before(key: list[int]) -> None:

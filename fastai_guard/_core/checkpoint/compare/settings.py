@@ -23,7 +23,7 @@ from ...base.upstream import BATCH_ATTRIBUTES, unwrap
 from .attributes import constructor_arguments, is_library, options_of
 from .effects import shapes_training
 from .reading import Reader
-from ..format.setting import NOT_COMPARED, Setting
+from ..format.contents import NOT_COMPARED, Setting
 from ..progress.parts import Parts, metric_parts
 from ...items.columns import per_row
 from ...items.names import dataset_of

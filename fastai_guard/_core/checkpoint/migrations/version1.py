@@ -8,7 +8,8 @@ __all__ = ['upgraded_header', 'unpack', 'complete_states', 'comparable']
 # %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #c012eec2
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -23,8 +24,7 @@ from ...base.digests import short_hash
 from ...base.tensors import stored
 from ...base.upstream import METRICS, SCALER_FIELDS, is_users, unwrap
 from ..compare.attributes import working_values
-from ..format.encoding import Slot, child_path, ref_of
-from ..format.packing import Packed, PlainState
+from ..format.encoding import PLAIN, PlainState, Slot, child_path, ref_of
 from .version2 import collections_of, spaced
 from ..progress.parts import metric_parts
 from ...items.fingerprint import sampled
@@ -32,71 +32,71 @@ from ...items.sources import source_of
 from ...state.callbacks import OwnCallback
 
 # %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #f4b7aaf9
-def upgraded_header(contents: dict[str, Any]) -> Any:
-    "The header of a file, with the entries that version 1 lacks."
+def upgraded_header(old: Any) -> Any:
+    "The header `old`, in the shape of version 2."
     blank = dict(entered=True, items=[], settings={}, untrained={}, accepted={}, saved_files={}, watchers={})
-    return blank | json.loads(contents["run"]) | {"constants": None, "version": 1}
+    return blank | old | {"constants": None, "version": 1}
 
 # %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #16937f44
-_SMALL_VALUES = ("ref", "other", "number", "path", "bytes", "enum")
-
-
-def _flatten(old: Any, path: str, state: PlainState, tensors: list[Tensor]) -> Slot:
-    "Move a nested node into the flat table of `state`, under the path that version 1's `ref`s give it."
-    if not isinstance(old, dict) or next(iter(old)) in _SMALL_VALUES:
-        return {"other": None} if ref_of(old) and old["ref"] not in state.nodes else old  # it was not stored
-    state.nodes[path] = {}
-    if "tensor" in old or "array" in old or "log" in old:
-        state.arrays[path] = tensors[old["log"]["tensor"] if "log" in old else next(iter(old.values()))]
-    state.nodes[path] = _leaf(old, tensors) or old | _slots(
-        old, lambda node, step: _flatten(node, path + step, state, tensors)
-    )
-    return {"ref": path}
-
-# %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #509f5943
-def _leaf(old: dict[str, Any], tensors: list[Tensor]) -> Any:
-    if "array" in old:
-        return {"array": old["dtype"], "shape": old["shape"]}
-    if "log" in old:
-        return {"log": None, "beside_model": False, "kind": "list"}
-    if "float64" in old:
-        return {"plain": old["float64"], "dtype": "<f8"} | old
-    if old.get("object") == "GradScaler":
-        saved = {key: old["fields"].get(now) or old["fields"].get(first) for key, (now, first) in SCALER_FIELDS.items()}
-        scaler = {key: tensors[v["tensor"]].item() if isinstance(v, dict) else v for key, v in saved.items()}
-        return {"scaler": scaler if scaler["scale"] else {}}
-
-# %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #113039ce
 def _key(old: Slot) -> Slot:
     if isinstance(old, dict) and old.get("kind") == "tuple":
         return {"tuple": [_key(item) for item in next(iter(old.values()))]}
     return old
 
 
-def _slots(old: dict[str, Any], slot: Callable[[Any, str], Slot]) -> Any:
-    if "fields" in old:
-        return {"fields": {name: slot(node, f".{name}") for name, node in old["fields"].items()}}
-    if "pairs" in old:
-        return {"pairs": [(_key(key), slot(node, f"[{n}]")) for n, (key, node) in enumerate(old["pairs"])]}
-    if "parts" in old:
-        return {"parts": {n: slot(node, f"[{n}]") for n, node in old["parts"].items()}}
-    if "items" in old:
-        return {"items": [slot(node, f"[{n}]") for n, node in enumerate(old["items"])]}
-    return {key: slot(old[key], step) for key, step in [("grad", ".grad"), ("generator", "/")] if key in old}
+def _scaler(fields: dict[str, Any], tensors: list[Tensor]) -> Any:
+    "A loss scaler has only the values to start from until its first batch."
+    saved = {key: fields.get(now) or fields.get(first) for key, (now, first) in SCALER_FIELDS.items()}
+    scaler = {key: tensors[v["tensor"]].item() if isinstance(v, dict) else v for key, v in saved.items()}
+    return {"scaler": scaler if scaler["scale"] else {}}
+
+# %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #509f5943
+_SMALL_VALUES = ("ref", "other", "number", "path", "bytes", "enum")
+
+
+def _flatten(state: PlainState, tensors: list[Tensor], path: str, old: Any, step: str = "") -> Slot:
+    "Move a nested node into the flat table of `state`, under the path that version 1's `ref`s give it."
+    if type(old) in PLAIN or next(iter(old)) in _SMALL_VALUES:
+        return {"other": None} if ref_of(old) and old["ref"] not in state.nodes else old  # it was not stored
+    path += step
+    state.nodes[path], slot = old, partial(_flatten, state, tensors, path)
+    match old:
+        case {"tensor": index}:
+            state.arrays[path] = tensors[index]
+            old |= {"grad": slot(old["grad"], ".grad")} if "grad" in old else {}
+        case {"array": index}:
+            state.arrays[path], old["array"] = tensors[index], old["dtype"]
+        case {"log": {"tensor": index}}:
+            state.arrays[path], old["beside_model"], old["kind"] = tensors[index], False, "list"
+        case {"float64": numbers}:
+            old["plain"], old["dtype"] = numbers, "<f8"
+        case {"object": "GradScaler", "fields": fields}:
+            state.nodes[path] = _scaler(fields, tensors)
+        case {"generator": inner}:
+            old["generator"] = slot(inner, "/")
+        case {"fields": fields}:
+            old["fields"] = {name: slot(inner, f".{name}") for name, inner in fields.items()}
+        case {"pairs": pairs}:
+            old["pairs"] = [(_key(key), slot(inner, f"[{n}]")) for n, (key, inner) in enumerate(pairs)]
+        case {"parts": parts}:
+            old["parts"] = {n: slot(inner, f"[{n}]") for n, inner in parts.items()}
+        case {"items": items}:
+            old["items"] = [slot(inner, f"[{n}]") for n, inner in enumerate(items)]
+    return {"ref": path}
 
 # %% ../../../../nbs/core/checkpoint/migrations/version1.ipynb #bed7bc8a
 _SETTINGS = re.compile(rf"learner\.{METRICS}|weight loss_func\.(pos_)?weight|\w*MixedPrecision 0\.autocast.*")
 _PREPARED = re.compile(r"Recorder 0\.metric_names|\w+ \d+\.idx|\w*MixedPrecision 0\.kwargs")
 
 
-def unpack(packed: Packed) -> PlainState:
+def unpack(packed: Any) -> PlainState:
     "The `PlainState` in a `state` or a `data_order` of version 1."
     text, state = json.loads(packed["json"]), PlainState({}, {}, {}, set(), set())
     for name, old in text["sections"].items():
         old = {"object": "SimpleNamespace", "fields": old} if name == "learner" else old
         is_wrapper = isinstance(old, dict) and old.get("object") == "DistributedDL"
         state.roots[name.replace("loader", "wrapper") if is_wrapper else name] = _flatten(
-            old, name, state, packed["tensors"]
+            state, packed["tensors"], name, old
         )
     settings = set(text["settings"])
     for owner, node in state.nodes.items():

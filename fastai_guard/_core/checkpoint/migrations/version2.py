@@ -33,11 +33,11 @@ def _path(old: str) -> str:
     return re.sub(r"\._(?:modules|buffers|parameters)\['(.*?)'\]", r".\1", old).removeprefix("learn.")
 
 
-def upgraded_header(old: Any, version: int) -> Any:
+def upgraded_header(old: Any) -> Any:
     "The header `old`, in the present shape."
     texts = [(group, *pair) for group, own in old["settings"].items() for pair in own.items()]
     unknown = "your own code, the seed, the starting weights, and most of the labels and the content of the items"
-    unknown += ", the loss, the transforms and the callbacks" if version == 1 else ""
+    unknown += ", the loss, the transforms and the callbacks" if "version" in old else ""
     for split in old["items"]:
         columns = {_column(name): [*numbers, True] for name, numbers in split["columns"].items()}
         split |= {"columns": columns, "marks": "", "is_complete": True}

@@ -8,11 +8,11 @@ __all__ = ['Boundary', 'back_at', 'watch_tensors', 'WayBack']
 # %% ../../../../nbs/core/checkpoint/progress/boundaries.ipynb #a9329d36
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 from fastai.callback.progress import ProgressCallback
-from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
@@ -24,48 +24,37 @@ from ...base.upstream import BATCH_ATTRIBUTES
 from ..format.contents import Position
 from ..store.history import log_sizes
 from ...fit.context import Fit
-from ...state import network, optimizers
-from ...state.callbacks import keeps_history, users_listen
-from ...state.generators import global_generators
+from ...state import network
+from ...state.callbacks import keeps_history, logs_of, users_listen
 from ...state.graph import Zone, datasets, is_state, walk
 from ...state.marks import Mark, ModelMark
+from ...state.optimizers import hyper_tables
 
 # %% ../../../../nbs/core/checkpoint/progress/boundaries.ipynb #efc3aae4
 def _attributes(learn: Learner) -> dict[str, Any]:
     return {name: value for name, value in vars(learn).items() if name not in BATCH_ATTRIBUTES}
 
 
-def _histories(learn: Learner) -> list[list]:
-    "The lists that fastai's callbacks add to at each batch or epoch."
-    tables = [vars(cb) for cb in learn.cbs if keeps_history(cb)]
-    tables += [vars(cb).get("hps", {}) for cb in learn.cbs if isinstance(cb, ParamScheduler)]
-    return [value for table in tables for value in table.values() if type(value) is list]
-
-# %% ../../../../nbs/core/checkpoint/progress/boundaries.ipynb #a44817b4
-class Boundary:
+class Boundary(Mark):
     "The attributes, short containers and generators of a learner, or only of `roots`, at some position."
 
     def __init__(self, learn: Learner, roots: Iterable[Any] | None = None) -> None:
-        self.learn, self.params = learn, list(network.parameters(learn).values())
-        roots = [*optimizers.hyper_tables(learn.opt), *_attributes(learn).values()] if roots is None else roots
-        self.histories, bars = _histories(learn), [cb for cb in learn.cbs if isinstance(cb, ProgressCallback)]
-        self.mark = Mark(learn, roots, [learn.opt, *bars, *self.histories], draws=True)
-        self.mark.generators += global_generators(network.devices(learn)).values()
+        self.learn, self.params, logs = learn, list(network.parameters(learn).values()), logs_of(learn)
+        roots = [*hyper_tables(learn.opt), *_attributes(learn).values()] if roots is None else roots
+        bars = [cb for cb in learn.cbs if isinstance(cb, ProgressCallback)]
+        super().__init__(learn, roots, [learn.opt, *bars, *logs], draws=True)
+        self.logs += logs
 
-    def set(self, position: Position) -> "Boundary":
+    def at(self, position: Position) -> "Boundary":
         "Remember the present, which is `position`."
-        self.mark.set()
+        self.set()
         self.attributes, self.trainable = _attributes(self.learn), [p.requires_grad for p in self.params]
-        self.position, self.logs = position, log_sizes(self.learn)
-        self.lengths = list(map(len, self.histories))
+        self.position, self.log_sizes = position, log_sizes(self.learn)
         return self
 
     def undo(self) -> None:
-        "Go back to the last `set`."
-        self.mark.undo()
+        super().undo()
         vars(self.learn).update(self.attributes)
-        for history, length in zip(self.histories, self.lengths, strict=True):
-            del history[length:]
         for p, trainable in zip(self.params, self.trainable, strict=True):
             p.requires_grad = trainable
 
@@ -73,15 +62,14 @@ class Boundary:
 @contextmanager
 def back_at(boundary: Boundary) -> Iterator[None]:
     "A block in which the learner is as it was at `boundary`."
-    present = Boundary(boundary.learn).set(boundary.position)
-    histories = [(history, list(history)) for history in boundary.histories]
+    present = Boundary(boundary.learn)
+    present.tables += boundary.logs  # which are about to be cut short, so their lengths will not do
+    present.at(boundary.position)
     try:
         boundary.undo()
         yield
     finally:
         present.undo()
-        for history, items in histories:
-            history[:] = items
 
 # %% ../../../../nbs/core/checkpoint/progress/boundaries.ipynb #f9734403
 def _is_watched(thing: Any, zone: Zone) -> bool:
@@ -91,8 +79,8 @@ def _is_watched(thing: Any, zone: Zone) -> bool:
 
 def watch_tensors(learn: Learner) -> Callable[[], bool]:
     "A function that tells whether trainable parameters, or tensors of callbacks and loaders, have been written to."
-    roots = [learn.dls, *(cb for cb in learn.cbs if not keeps_history(cb))]
-    found = walk(roots, datasets(learn), [*network.modules(learn).values(), *_histories(learn)], long_lists=False)
+    roots = [learn.dls, *filterfalse(keeps_history, learn.cbs)]
+    found = walk(roots, datasets(learn), network.modules(learn).values(), long_lists=False)
     watched = [p for p in network.parameters(learn).values() if p.requires_grad]
     watched += [thing for thing, zone in found if _is_watched(thing, zone)]
     before = [(values, byte_sums(values)) for values in watched]
@@ -122,7 +110,7 @@ class WayBack:
             self.boundaries, self.model_at_step = {}, None
         walks = step.batches < 2 or step.pending not in self.boundaries
         boundary = Boundary(self.learn) if walks else self.boundaries[step.pending]
-        self.boundaries[step.pending] = self.latest = boundary.set(position)
+        self.boundaries[step.pending] = self.latest = boundary.at(position)
         self.counts, self.model_after_training, self.tensors_have_changed = (step.total, step.taken), None, None
         accumulates = True in self.boundaries or any(isinstance(cb, GradientAccumulation) for cb in self.learn.cbs)
         if accumulates and not step.pending:

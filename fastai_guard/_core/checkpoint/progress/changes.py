@@ -9,19 +9,20 @@ __all__ = ['changed_paths', 'FitChanges', 'restore_progress', 'rescale_gradients
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from fastai.callback.progress import ProgressCallback
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner
 
 from ...base.tensors import is_finite
+from ...base.upstream import plain_tensor_calls
 from ..compare.changes import Difference, is_under
 from ..compare.draws import draws
 from ..compare.reading import Reader
 from ..compare.settings import read_settings
 from ..format.decoding import Decoder
-from ..format.encoding import Encoder, Node, Slot, child_path, item_step
-from ..format.packing import PlainState
+from ..format.encoding import Encoder, Node, PlainState, Slot, child_path, item_step
+from ..format.packing import on_host
 from .parts import Parts
 from ...state import network
 from ...state.optimizers import held, misplaced_state
@@ -52,36 +53,39 @@ def changed_paths(before: dict[str, Node], after: dict[str, Node]) -> Iterator[s
 
 # %% ../../../../nbs/core/checkpoint/progress/changes.ipynb #1f4f5777
 def _drawn_paths(encoder: Encoder, reader: Reader) -> set[str]:
-    drawn = set(map(id, reader.drawn.values()))
-    return {
-        path
-        for path, t in encoder.arrays.items()
-        if path.startswith(("model.", "loss.", "loader "))
-        and id(t) in drawn
-        or path.startswith(("model.", "loss."))
-        and id(t) not in reader.met
-    }
+    drawn, owners = set(map(id, reader.drawn.values())), ("model.", "loss.")
+    paths = {path for path, t in encoder.arrays.items() if path.startswith((*owners, "loader ")) and id(t) in drawn}
+    return paths | {path for path, t in encoder.arrays.items() if path.startswith(owners) and id(t) not in reader.met}
 
 # %% ../../../../nbs/core/checkpoint/progress/changes.ipynb #73da51a9
-class FitChanges:
+_ALL_PROGRESS = ("weight ", "trained", "optimizer", "generator ")
+
+
+class FitChanges(Parts):
     "Keeps track of what one fit has changed. Make it when the fit starts."
 
     def __init__(self, learn: Learner, skip: Sequence[object] = ()) -> None:
-        self.learn, self.parts, self.skip = learn, Parts(learn), skip
-        reader, encoder = read_settings(self.parts), self.parts.encode(self.parts.all(), skip)
-        self.settings, self.may_read_files = reader.settings, reader.may_read_files
-        self.draws = draws(learn, reader.drawn)
-        self.trained = _drawn_paths(encoder, reader)
-        self.baseline, self.prepared = encoder.nodes, set[str]()
+        super().__init__(learn)
+        self.skip, self.trained, self.prepared, self.baseline = skip, set[str](), set[str](), dict[str, Node]()
         self.data_order = PlainState({}, {}, {}, self.trained, self.prepared)
+        reader, encoder = read_settings(self), self.encode()
+        self.settings, self.may_read_files, self.draws = (
+            reader.settings,
+            reader.may_read_files,
+            draws(learn, reader.drawn),
+        )
+        self.trained |= _drawn_paths(encoder, reader)
+        self.baseline = encoder.nodes
 
-    def encode(self) -> Encoder:
-        "The learner as it is now."
-        return self.parts.encode(self.parts.all(), self.skip, earlier=self.baseline, progress=self.trained)
-
-    def plain_state(self, encoder: Encoder) -> PlainState:
-        "What `encoder` holds, with the paths that are progress."
-        return PlainState(encoder.roots, encoder.nodes, encoder.arrays, self.trained, self.prepared)
+    def encode(self, parts: dict[str, Any] | None = None, skip: Iterable[object] = ()) -> Encoder:
+        "These `parts` as they are now, or else the whole learner."
+        skip = [*skip, *self.skip, *(cb for cb in self.learn.cbs if isinstance(cb, ProgressCallback))]
+        home, earlier = network.model_device(self.learn), self.baseline | self.data_order.nodes
+        encoder = Encoder(home, self.datasets, skip, earlier, self.trained, self.prepared)
+        with plain_tensor_calls():
+            for name, thing in (parts or self.all()).items():
+                encoder.add(name, thing, always=name.startswith(_ALL_PROGRESS))
+        return encoder
 
     def note_prepared(self) -> None:
         "Call this after `before_fit`."
@@ -97,21 +101,15 @@ class FitChanges:
 
     def note_data_order(self) -> None:
         "Call this when an epoch's training is about to begin."
-        earlier, skip = self.data_order, network.modules(self.learn).values()
-        self.data_order = now = self.plain_state(
-            self.parts.encode(self.parts.data(), skip, earlier=self.baseline | earlier.nodes)
-        )
+        earlier, now = self.data_order, self.encode(self.data(), network.modules(self.learn).values())
         for path, values in now.arrays.items():
-            if now.nodes[path].get("digest") and now.nodes[path] == earlier.nodes.get(path):
-                now.arrays[path] = earlier.arrays[path]
-            else:
-                now.arrays[path] = (
-                    values.copy() if isinstance(values, np.ndarray) else values.detach().to("cpu", copy=True)
-                )
+            is_same = now.nodes[path].get("digest") and now.nodes[path] == earlier.nodes.get(path)
+            now.arrays[path] = earlier.arrays[path] if is_same else on_host(values, copy=True)
+        self.data_order = now
 
     def changed_settings(self) -> set[str]:
         "The paths of the settings that the fit has changed, added or removed."
-        start, now = self.settings, read_settings(self.parts).settings
+        start, now = self.settings, read_settings(self).settings
         return {p for p in start | now if p not in start or p not in now or start[p][1:3] != now[p][1:3]}
 
 # %% ../../../../nbs/core/checkpoint/progress/changes.ipynb #76de7119
@@ -126,15 +124,10 @@ def _tracks_something_else(part: object, node: Node) -> bool:
 
 # %% ../../../../nbs/core/checkpoint/progress/changes.ipynb #ad61b87f
 @torch.no_grad()
-def restore_progress(
-    parts: Parts,
-    state: PlainState,
-    moved_on: Iterable[str] = (),  # The paths that this learner has changed since its fit began
-    edits: Sequence[Difference] = (),
-) -> list[str]:
+def restore_progress(changes: FitChanges, state: PlainState, edits: Sequence[Difference] = ()) -> set[str]:
     "Put the progress in `state` into the learner. Returns the paths of the modules that it has no place for."
-    learn, live, trained = parts.learn, parts.all(), state.trained.union(moved_on)
-    decoder, everything = Decoder(state.nodes, state.arrays, network.model_device(learn)), trained | state.prepared
+    learn, live, trained = changes.learn, changes.all(), state.trained | changes.trained
+    decoder, everything = Decoder(state, network.model_device(learn)), trained | state.prepared
     for name, root in state.roots.items():
         if name in live and not _tracks_something_else(live[name], state.node_at(name)):
             is_edited = any(edit.group == "metrics" or is_under(edit.name, name) for edit in edits)
@@ -142,7 +135,7 @@ def restore_progress(
     vars(learn).update(vars(live["learner"]))
     for move in misplaced_state(learn.opt):
         move.apply()
-    return list(decoder.lost)
+    return decoder.lost.difference(decoder.objects)
 
 # %% ../../../../nbs/core/checkpoint/progress/changes.ipynb #f78316fc
 @torch.no_grad()

@@ -64,7 +64,7 @@ def _finite_buffers(learn: Learner, mark: ModelMark) -> dict[str, BufferSlot]:
         f"{prefix}.{name}".lstrip("."): (buffer_table(module), name, t)
         for prefix, module in network.modules(learn).items()
         for name, t in buffer_table(module).items()
-        if t is not None and can_overflow(t) and mark.large.get(id(t), True)
+        if t is not None and can_overflow(t) and mark.trials.known.get(id(t), True)
     }
     on_purpose = nonfinite({key: t for key, (_, _, t) in found.items()})
     return {key: (table, name) for key, (table, name, _) in found.items() if key not in on_purpose}
@@ -101,7 +101,7 @@ class ScreenWatcher(Watcher):
         "The buffers to check."
         if (mark := self.fit.step.mark) and mark is not self.planned_for:
             self.planned_for, self.slots = mark, _finite_buffers(self.learn, mark)
-            self.reporter.report(replace(finding, severity="warning") for finding in mark.no_room)
+            self.reporter.report(replace(finding, severity="warning") for finding in mark.trials.no_room)
         return {key: t for key, (table, name) in self.slots.items() if name in table and (t := table[name]) is not None}
 
     def gradients(self) -> list[Tensor]:

@@ -14,8 +14,6 @@ from ...fit.events import Phase, before_callbacks
 from ...fit.replay import shaping_cbs
 from ..batches.screening import SkipWatcher
 from .rate import RateWatcher
-from ...state import network
-from ...state.generators import global_generators
 from ...state.marks import Mark
 from ...state.optimizers import hyper_tables
 
@@ -34,7 +32,6 @@ class SecondTryWatcher(Watcher):
             learn, cbs = self.learn, shaping_cbs(self.learn, users_too=True)
             self.mark = mark = Mark(learn, [learn.model, *cbs], draws=True)
             mark.tables = [*map(vars, cbs), *hyper_tables(learn.opt)]  # the step has a mark for the model's own
-            mark.generators += global_generators(network.devices(learn)).values()
         self.mark.set()
 
     def note_cause(self, code: str) -> None:
