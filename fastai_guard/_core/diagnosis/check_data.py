@@ -22,14 +22,14 @@ from ..checks.predictions.new_items import NewItems, some_inputs
 from ..checks.predictions.scales import is_compared
 from .collector import Collector, unexplained
 from ..fit.callback import guards_of
-from ..items.names import Loader
+from ..items.names import SPLITS, Loader
 from ..items.showing import drawers
 from ..items.sources import Source, source_of, split_sources
 
 # %% ../../../nbs/core/diagnosis/check_data.ipynb #dc857ee7
 def _chosen(learn: Learner, dl: Loader | None) -> list[Source]:
     if dl is None or dl is learn.dls:
-        return list(map(source_of, learn.dls.loaders, repeat(learn), chain(["training", "validation"], repeat("test"))))
+        return list(map(source_of, learn.dls.loaders, repeat(learn), chain(SPLITS, repeat("test"))))
     if not (source := source_of(dl, learn)).is_loader:
         hint = "For new files or rows, pass learn.dls.test_dl(items)."
         raise TypeError(f"check_data takes one DataLoader, and got a {type(dl).__name__}. {hint}")
@@ -41,7 +41,7 @@ def _scope(read: Sequence[ItemNotes], left_out: list[str], classes: Classes) -> 
     for notes in read:
         if n_unread := notes.source.n_items - notes.n_read:
             left_out.append(f"the other {n_unread} {notes.source.split} items, as reading stopped")
-    if classes.has_met_labels and not classes.has_judged:
+    if classes.has_met_labels and classes.count < 2:
         left_out.append("whether each label has a class, as the loss or the model does not show how many there are")
     return [f"Checked: {', '.join(counts) or 'no items'}.", *(f"Not checked: {what}." for what in left_out)]
 
@@ -64,12 +64,13 @@ def check_data(
             fill(notes, show_bar)
         except Exception as error:  # not of one item: a batch transform has failed, or a worker has died
             collector.record([replace(unexplained(error), fix=traceback_line(source.split))])
-    collector.check(AllItems(self, read))
+    by_split = {notes.source.split: notes for notes in read}
+    collector.check(AllItems(self, read, by_split.get("training"), by_split.get("validation")))
     for source in (notes.source for notes in read if notes.source.split != "training"):
         collector.check(at := NewItems(self, split_sources(self)[0], source, some_inputs(source)))
         if source.split == "test" and not (source.n_items and is_compared(at)):
             left_out.append("whether the test items are like the training items, as there is too little to compare")
-    loaders = {notes.source.split: notes.source.loader for notes in read}
+    loaders = {split: notes.source.loader for split, notes in by_split.items()}
     return Report(
         collector.findings(), scope=_scope(read, left_out, classes) + collector.switched_off(), drawers=drawers(loaders)
     )

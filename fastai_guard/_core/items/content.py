@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..base.digests import arrays_digest
 from ..base.tensors import leaves, plain
+from .pictures import is_blank, picture_in
 
 # %% ../../../nbs/core/items/content.ipynb #5eb8f1ee
 def arrays_in(item: Any) -> Iterator[np.ndarray]:
@@ -42,11 +43,13 @@ def inputs_and_targets(item: Any, n_inp: int | None) -> tuple[Sequence[Any], Seq
     return item[:cut], item[cut:]
 
 # %% ../../../nbs/core/items/content.ipynb #83422b03
-def content_digest(item: Any, n_inp: int | None) -> int:
-    "A hash of the inputs in `item`, or 0 if they are blank or a single number."
-    arrays = list(arrays_in(inputs_and_targets(item, n_inp)[0]))
-    is_blank = all(a.size > 1 and a.dtype.kind in "biuf" and a.min() == a.max() for a in arrays)
-    return 0 if is_blank or sum(a.size for a in arrays) < 2 else arrays_digest(arrays)
+def content_digest(inputs: Sequence[Any]) -> int:
+    "A hash of the `inputs` of an item, or 0 if they are blank or a single number."
+    arrays = list(arrays_in(inputs))
+    is_constant = all(a.size > 1 and a.dtype.kind in "biuf" and a.min() == a.max() for a in arrays)
+    return (
+        0 if is_constant or sum(a.size for a in arrays) < 2 or is_blank(picture_in(inputs)) else arrays_digest(arrays)
+    )
 
 # %% ../../../nbs/core/items/content.ipynb #fcf2a7da
 def nonfinite_name(item: Any) -> str:

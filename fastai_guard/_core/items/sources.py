@@ -8,6 +8,7 @@ __all__ = ['LOGS', 'Value', 'COMPANY_SIZE', 'COMPANIES_TRIED', 'SamplerLog', 'ha
            'split_sources', 'are_two_sets']
 
 # %% ../../../nbs/core/items/sources.ipynb #e93499c3
+import os
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
@@ -20,15 +21,15 @@ from fastai.data.core import Datasets, TfmdDL, TfmdLists
 from fastai.data.load import DataLoader, SkipItemException
 from fastai.learner import Learner
 from fastai.torch_core import to_device
-from fastcore.basics import noop
+from fastcore.basics import first, noop
 from fasttransform import ItemTransform, Pipeline, Transform
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset, SequentialSampler, get_worker_info
 
-from ..base.errors import Wording, error_text, says
+from ..base.errors import Wording, error_text, frames_of, says
 from ..base.upstream import DRAWN_INDICES, is_users, unpartial
-from .content import nonfinite_name
-from .names import Items, Loader, dataset_of, drop_advice, named
+from .content import inputs_and_targets, nonfinite_name
+from .names import SPLITS, Items, Loader, dataset_of, drop_advice, named
 from .tables import table_of
 from ..state.generators import no_draws
 from ..state.graph import walk
@@ -108,7 +109,7 @@ def length(sized: Any) -> int | None:
 
 def loaders_of(learn: Learner) -> dict[str, Any]:
     "The training and the validation loader, as far as `learn` has them, by split."
-    return dict(zip(("training", "validation"), getattr(learn.dls, "loaders", ()), strict=False))
+    return dict(zip(SPLITS, getattr(learn.dls, "loaders", ()), strict=False))
 
 # %% ../../../nbs/core/items/sources.ipynb #d43700e9
 class Problem(NamedTuple):
@@ -123,7 +124,9 @@ class Problem(NamedTuple):
 def _problem_from(position: int, error: Exception) -> Problem:
     if isinstance(error, KeyError) and says(error, Wording.UNKNOWN_LABEL):
         return Problem(position, "label", str(error.args[0]))
-    return Problem(position, "unreadable", error_text(error))
+    text, arguments = error_text(error), (first(frame.f_locals.values()) for frame in frames_of(error)[:0:-1])
+    file = next((str(path) for path in arguments if isinstance(path, str | os.PathLike) and os.path.isfile(path)), "")
+    return Problem(position, "unreadable", text if file in text else f"{text} (file {file})")
 
 # %% ../../../nbs/core/items/sources.ipynb #00ee413c
 def _start_worker(dataset: Any, worker_init_fn: Callable[[int], object], worker_id: int) -> None:
@@ -220,6 +223,10 @@ class Source:
             worker_init_fn=own.worker_init_fn and partial(_start_worker, own.dataset, own.worker_init_fn),
             multiprocessing_context=own.multiprocessing_context if n_workers and not self.is_fastai else None,
         )
+
+    def inputs_at(self, position: int) -> Sequence[Any]:
+        "The inputs of an item, before the item transforms."
+        return inputs_and_targets(self.load(position), self.n_inp)[0]
 
     def collate(self, items: list[Any]) -> Any:
         "The batch of `items`, before the batch transforms."
@@ -324,10 +331,8 @@ class TorchSource(Source):
     def __init__(self, loader: Any, learn: Learner | None, split: str) -> None:
         super().__init__(loader, learn, split)
         self.is_indexed, self.is_prebatched = has_positions(self.dataset), loader.batch_sampler is None
-        self.join, self.fetch = (
-            loader.collate_fn,
-            not self.is_prebatched and getattr(self.dataset, "__getitems__", None),
-        )
+        self.join = loader.collate_fn
+        self.fetch = not self.is_prebatched and getattr(self.dataset, "__getitems__", None)
         if self.fetch:
             self.load = self.read = self.fetch_one
 
@@ -384,7 +389,7 @@ def source_of(
 # %% ../../../nbs/core/items/sources.ipynb #0b1ef8d5
 def split_sources(learn: Learner) -> list[Source]:
     "The sources of the training and the validation loader. That of a missing loader has no items."
-    return [source_of(loaders_of(learn).get(split), learn, split) for split in ("training", "validation")]
+    return [source_of(loaders_of(learn).get(split), learn, split) for split in SPLITS]
 
 
 def are_two_sets(train: Source, valid: Source) -> bool:

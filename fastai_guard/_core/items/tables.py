@@ -28,6 +28,7 @@ class Table(Protocol):
     cat_names: L
     cont_names: L
     y_names: L
+    vocab: L  # Only if it `has_classes`
 
 
 def table_of(loader: object) -> Table | None:

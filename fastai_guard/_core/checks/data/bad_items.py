@@ -8,28 +8,25 @@ __all__ = ['Shapes', 'USUAL_IMAGE_SIDE', 'MOST_NOTES', 'ITEMS_FOR_COMPARISON', '
            'blames_everything', 'problems_near', 'item_stopped_loader']
 
 # %% ../../../../nbs/core/checks/data/bad_items.ipynb #d691fc09
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from numbers import Number
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from fastai.data.core import Datasets
 from fastai.data.load import DataLoader
-from fastai.data.transforms import ColReader
 from fastai.learner import Learner
 from fastcore.basics import groupby
 from torch import Tensor
 
 from ...base.errors import frames_of, is_out_of_memory
-from ...base.findings import Finding
+from ...base.findings import Finding, fatal
 from ...base.tensors import leaves
 from ..crashes.resources import is_dead_worker
 from ..registry import Crash, check
-from ...items.names import Loader, path_in
+from ...items.names import Loader
 from ...items.sources import Problem, Source, chunks_of, evenly_spaced, loaders_of, source_of
 
 # %% ../../../../nbs/core/checks/data/bad_items.ipynb #5624d092
@@ -93,30 +90,6 @@ def problems_among(source: Source, positions: Sequence[int]) -> list[Problem]:
     return [*problems, *odd_sizes(source, groupby(shapes, shapes.get))] or fail_as_batches(source, list(shapes))
 
 # %% ../../../../nbs/core/checks/data/bad_items.ipynb #4f841a79
-def _failing_file(dataset: Datasets, position: int) -> str | None:
-    "The file that was being read when the item failed. It may be a mask, or the second of a pair."
-    for items in dataset.tls:
-        value, file = getattr(items.items, "iloc", items.items)[position], None
-        try:
-            for step in items.tfms.fs:
-                file = path_in(value) if isinstance(value, str | os.PathLike) else None
-                value = step(value, split_idx=items.tfms.split_idx)
-        except Exception:  # this is the answer
-            return file
-    return None
-
-
-def _with_file(source: Source, problem: Problem, name: object) -> str:
-    dataset, file = source.dataset, None
-    if isinstance(dataset, Datasets):
-        steps = dataset.tls[0].tfms.fs
-        if problem.kind == "unreadable":
-            file = _failing_file(dataset, problem.position)
-        elif steps and isinstance(steps[0], ColReader) and isinstance(dataset.items, pd.DataFrame):
-            file = path_in(steps[0](dataset.items.iloc[problem.position]))
-    return f"{problem.text} (file {file})" if file and file != name and file not in problem.text else problem.text
-
-# %% ../../../../nbs/core/checks/data/bad_items.ipynb #a5e2cc2e
 MOST_NOTES = 3
 _FACTS = {
     "unreadable": "The loader cannot read {}.",
@@ -130,12 +103,11 @@ _TO_DROP = "code == 'bad-item' and not problem.str.startswith('shape')"  # an it
 def bad_items(source: Source, problems: Sequence[Problem]) -> Finding:
     "The `bad-item` finding for `problems` of one kind."
     items, first = source.named(problem.position for problem in problems), problems[0]
-    with source.reading():
-        texts = [_with_file(source, problem, name) for problem, name in zip(problems, items.names, strict=True)]
-    notes = [f"{name}: {text}" for name, text in zip(items.names[:MOST_NOTES], texts, strict=False)]
-    message = "\n".join([_FACTS[first.kind].format(items), *(texts if len(texts) == 1 else notes)])
+    texts = [each.text.removesuffix(f" (file {name})") for each, name in zip(problems, items.names, strict=True)]
+    notes = texts if len(texts) == 1 else map("{}: {}".format, items.names[:MOST_NOTES], texts)
     fix = first.fix or f"{source.drop_advice(items, _TO_DROP)}  # {_OTHER_WAY[first.kind]}"
-    return Finding("bad-item", "error", message, items.evidence | {"problems": texts, "kind": first.kind}, fix)
+    fact = _FACTS[first.kind].format(items)
+    return fatal("bad-item", fact, *notes, fix=fix, problems=texts, kind=first.kind, **items.evidence)
 
 
 def by_kind(problems: Iterable[Problem]) -> Iterable[list[Problem]]:

@@ -37,7 +37,7 @@ class Classes:
         is_users_loss = is_users(network.users_loss(learn)) or is_users(network.inner_loss(learn))  # may map labels
         self.learn, self.ignored = learn, None if is_users_loss else ignore_index(learn)
         self.count = outputs_for_data(learn) if self.ignored is not None else 0
-        self.has_asked_model = self.has_judged = self.has_met_labels = False
+        self.has_asked_model = self.has_met_labels = False
 
     def without_class(self, xb: Sequence[Any], yb: Sequence[Any]) -> Tensor | None:
         "A mask of the labels in `yb` that have no class. `None` if they are not class numbers, or that is not known."
@@ -49,5 +49,4 @@ class Classes:
         if not self.has_asked_model and (self.count < 2 or ((y >= self.count) & (y != self.ignored)).any()):
             self.has_asked_model = True
             self.count = max(self.count, _model_classes(self.learn, xb, y) or 0)
-        self.has_judged = self.count > 1
-        return out_of_bounds(y, self.count, self.ignored) if self.has_judged else None
+        return out_of_bounds(y, self.count, self.ignored) if self.count > 1 else None

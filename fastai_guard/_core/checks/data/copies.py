@@ -6,21 +6,29 @@
 __all__ = ['Pairs', 'NO_PAIRS', 'MARGIN_OVER_CHANCE', 'MARGIN_OVER_NEAR_MATCHES', 'VALUES_FOR_FREQUENCIES', 'FINE_COLUMN',
            'EXCESS_OVER_CHANCE', 'FEWEST_IN_EXCESS', 'DETAILED', 'FAIRLY_DETAILED', 'RARE_REPEATS', 'PAIRS_READ',
            'MOSTLY', 'MOST_REPEATS', 'equal_pairs', 'Content', 'join_copied_pictures', 'beyond_chance', 'copies',
-           'two_labels']
+           'class_number', 'two_labels']
 
 # %% ../../../../nbs/core/checks/data/copies.ipynb #54f5dc59
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ...base.findings import Finding, warning
-from ...items.content import arrays_in, inputs_and_targets
-from ...items.pictures import Picture, are_copies, close_pairs, picture_in
+from ...items.content import arrays_in
+from ...items.pictures import are_copies, close_pairs, picture_in
 from ...items.sources import Source, evenly_spaced
-from ...items.tables import Table, has_classes, input_columns, number_matrix, row_digests, used_columns
+from fastai_guard._core.items.tables import (
+    Table,
+    has_classes,
+    input_columns,
+    number_matrix,
+    row_digests,
+    target_columns,
+    used_columns,
+)
 
 # %% ../../../../nbs/core/checks/data/copies.ipynb #784c0f0c
 Pairs = pd.Series  # Its index has the positions of some items, and its values those of their twins
@@ -34,16 +42,17 @@ def equal_pairs(originals: Collection[Hashable], others: Collection[Hashable]) -
     return Pairs(firsts)[firsts < len(originals)]
 
 # %% ../../../../nbs/core/checks/data/copies.ipynb #35edbbaa
-class Content(NamedTuple):
-    "What is kept of the inputs of a loader's items."
+class Content:
+    "What is kept of a loader's items."
 
-    source: Source
-    digests: np.ndarray  # 0 for an item that is blank, or was not read
-    thumbnails: dict[int, np.ndarray]  # Of the items that are pictures, by position
-
-    def picture(self, position: int) -> Picture:
-        "Read a picture again."
-        return picture_in(self.source.load(position), self.source.n_inp)
+    def __init__(self, source: Source) -> None:
+        self.source, self.thumbnails = source, dict[int, np.ndarray]()  # of the items that are pictures, by position
+        self.digests = np.zeros(source.n_items, np.uint64)  # 0 for an item that is blank, or was not read
+        self.labels = np.full(source.n_items, math.nan)  # a number for each class
+        if (table := source.table) is not None:
+            self.digests = row_digests(table, input_columns(table))
+            if has_classes(table) and target_columns(table):
+                self.labels = table.items[table.y_names[0]].to_numpy(float)
 
 
 def join_copied_pictures(contents: Sequence[Content]) -> None:
@@ -51,13 +60,14 @@ def join_copied_pictures(contents: Sequence[Content]) -> None:
     places = {each.digests[n]: (each, n) for each in contents for n in each.thumbnails}  # exact copies count once
     if not places:
         return
-    digests, original = list(places), {}
+    digests, original = list(places), dict[int, int]()
     for pair in close_pairs(np.array([each.thumbnails[n].ravel() for each, n in places.values()])):
-        earlier, later = (digests[row] for row in pair)
-        if later not in original and are_copies(*(Content.picture(*places[digest]) for digest in (earlier, later))):
+        earlier, later = both = [digests[row] for row in pair]
+        pictures = (picture_in(each.source.inputs_at(n)) for each, n in map(places.__getitem__, both))
+        if later not in original and are_copies(*pictures):
             original[later] = original.get(earlier, earlier)
     for each in contents:
-        each.digests[:] = [original.get(digest, digest) for digest in each.digests]
+        each.digests = np.array([original.get(digest, digest) for digest in each.digests], np.uint64)
 
 # %% ../../../../nbs/core/checks/data/copies.ipynb #4b80e923
 MARGIN_OVER_CHANCE = 1e5
@@ -99,17 +109,16 @@ def beyond_chance(matches: int, expected: float) -> bool:
 
 
 def _detail(source: Source, position: int) -> float:
-    arrays = arrays_in(inputs_and_targets(source.load(position), source.n_inp)[0])
+    arrays = arrays_in(source.inputs_at(position))
     return sum(math.inf if values.ndim > 1 and values.size >= 64 else len(np.unique(values)) for values in arrays)
 
 # %% ../../../../nbs/core/checks/data/copies.ipynb #19a6961e
-def copies(originals: Content, others: Content, columns_of: Any = used_columns) -> Pairs:
+def copies(originals: Content, others: Content, columns_of: Callable[[Table], list[Hashable]] = used_columns) -> Pairs:
     "The items of `others` that are copies of `originals`. The two may be the same."
     source, table = originals.source, originals.source.table
-    own, new = (
-        each.digests if each.source.table is None else row_digests(each.source.table, columns_of(table))
-        for each in (originals, others)
-    )
+    own, new = originals.digests, others.digests
+    if table is not None and others.source.table is not None and columns_of is used_columns:
+        own, new = (row_digests(each, used_columns(each)) for each in (table, others.source.table))
     pairs = equal_pairs(own, new)
     pairs = pairs[(new[pairs.index] != 0) & ((pairs.index != pairs) | (originals is not others))]
     if pairs.empty:
@@ -125,20 +134,12 @@ def copies(originals: Content, others: Content, columns_of: Any = used_columns) 
     return pairs if detail >= (FAIRLY_DETAILED if repeats <= RARE_REPEATS else DETAILED) else NO_PAIRS
 
 # %% ../../../../nbs/core/checks/data/copies.ipynb #062bc0f8
-def _class_of(source: Source, position: int) -> tuple | None:
-    "The class of an item, or its row of zeros and ones. `None` if it has another kind of target."
-    if (table := source.table) is not None:
-        targets = [
-            table.items[name].iloc[position] for name in table.y_names if has_classes(table) and name in table.items
-        ]
-    else:
-        targets = list(inputs_and_targets(source.read(position), source.n_inp)[1])
+def class_number(targets: Sequence[Any]) -> float:
+    "A number that stands for an item's class, or for its row of zeros and ones. NaN for any other `targets`."
     match list(arrays_in(targets)):
-        case [label] if label.ndim < 2 and (
-            label.size == 1 and label.dtype.kind == "i" or np.isin(label, (0, 1)).all()
-        ):
-            return tuple(label.flat)
-    return None
+        case [label] if label.ndim < 2 and (label.size == 1 and label.dtype.kind == "i" or {*label.flat} <= {0, 1}):
+            return hash(tuple(label.flat))
+    return math.nan
 
 # %% ../../../../nbs/core/checks/data/copies.ipynb #9f7e2a05
 MOST_REPEATS = 0.2  # of the items
@@ -146,14 +147,9 @@ MOST_REPEATS = 0.2  # of the items
 
 def two_labels(originals: Content, others: Content) -> Iterator[Finding]:
     "The finding for items of `others` that are copies of `originals`, and have another class."
-    pairs, source = copies(originals, others, input_columns), others.source
-    if len(pairs) > MOST_REPEATS * source.n_items and not others.thumbnails:
-        return
-    differs = [
-        None not in (labels := {_class_of(source, n), _class_of(originals.source, twin)}) and len(labels) > 1
-        for n, twin in pairs.items()
-    ]
-    if (pairs := pairs.loc[differs]).empty:
+    repeats, source = copies(originals, others, input_columns), others.source
+    pairs = repeats[abs(others.labels[repeats.index] - originals.labels[repeats]) > 0]
+    if pairs.empty or len(repeats) > MOST_REPEATS * source.n_items and not others.thumbnails:
         return
     if originals is others:
         pairs = pd.concat([pairs, Pairs(pairs.index, pairs.array)]).groupby(level=0).first()

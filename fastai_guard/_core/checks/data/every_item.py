@@ -25,7 +25,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ...base.errors import error_text
-from ...base.findings import Fault, Finding, listed
+from ...base.findings import Fault, Finding, fatal, listed
 from ...base.tensors import is_finite, plain
 from fastai_guard._core.checks.data.bad_items import (
     ITEMS_FOR_COMPARISON,
@@ -38,7 +38,14 @@ from fastai_guard._core.checks.data.bad_items import (
     shapes_of,
 )
 from .classes import Classes
-from .copies import NO_PAIRS, Content, copies, join_copied_pictures, two_labels
+from fastai_guard._core.checks.data.copies import (
+    NO_PAIRS,
+    Content,
+    class_number,
+    copies,
+    join_copied_pictures,
+    two_labels,
+)
 from .split_leak import leaks
 from fastai_guard._core.checks.data.split_shift import (
     InputSample,
@@ -70,7 +77,7 @@ from ..registry import Inspection, Moment, check
 from ..setup.loaders import empty_loader
 from ...fit.replay import Batch, replay
 from ...items.content import content_digest, inputs_and_targets, nonfinite_name, rows_of
-from ...items.pictures import brightness, is_blank, picture_in, shrunk
+from ...items.pictures import brightness, picture_in, shrunk
 from ...items.positions import row_positions
 from fastai_guard._core.items.sources import (
     Problem,
@@ -88,10 +95,10 @@ from ...state import network
 class Chunk:
     "What has been found in a run of items."
 
-    def __init__(self) -> None:
-        self.digests, self.shapes, self.nonfinite = dict[int, int](), dict[int, Shapes](), dict[int, BadValues]()
+    def __init__(self, batches: list[tuple[Sequence[int], Any]]) -> None:
+        self.batches = batches  # positions, and those items collated
+        self.digests, self.shapes, self.nonfinite = dict[int, tuple](), dict[int, Shapes](), dict[int, BadValues]()
         self.thumbnails, self.problems, self.collate_error = dict[int, np.ndarray](), list[Problem](), ""
-        self.batches: list[tuple[Sequence[int], Any]] = []  # positions, and those items collated
 
 
 def _bad_values(source: Source, item: Any) -> BadValues | None:
@@ -111,13 +118,13 @@ def _load_together(source: Any, positions: range) -> dict[int, Any]:
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #379c88ba
 def read_chunk(source: Source, load: Callable[[int], Any], positions: range) -> Chunk:
     "Read the items at `positions` with `load`, and note what is wrong with each."
-    chunk, loaded = Chunk(), _load_together(source, positions) if source.fetch else {}
+    chunk, loaded = Chunk([]), _load_together(source, positions) if source.fetch else {}
 
     def read(position: int) -> Any:
         item = loaded[position] if position in loaded else load(position)
-        picture = picture_in(item, source.n_inp)
-        chunk.digests[position] = digest = 0 if picture and is_blank(picture) else content_digest(item, source.n_inp)
-        if picture and digest and np.isfinite(thumbnail := brightness(shrunk(picture))).all():
+        inputs, targets = inputs_and_targets(item, source.n_inp)
+        chunk.digests[position] = (digest := content_digest(inputs)), class_number(targets)
+        if digest and (picture := picture_in(inputs)) and np.isfinite(thumbnail := brightness(shrunk(picture))).all():
             chunk.thumbnails[position] = thumbnail
         if source.is_language_model or item is None or (item := source.transform(item)) is None:
             return None
@@ -145,15 +152,17 @@ def read_chunk(source: Source, load: Callable[[int], Any], positions: range) -> 
     return chunk
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #085e6039
-ROWS_IN_A_CHUNK = 2**14
-
-
-def _stream_chunks(source: Source, runs: Sequence[range]) -> Iterator[Chunk]:
-    stream = iter(source.dataset)
-    for run in runs:
-        yield (chunk := read_chunk(source, lambda position: next(stream, None), run))
-        if len(chunk.digests) < len(run):
-            return  # a generator that has raised gives nothing more
+def _chunks(source: Source, runs: list[range]) -> Iterator[Chunk]:
+    if source.table is not None:
+        yield from (Chunk([(run, source.collate(list(run)))]) for run in runs)
+    elif source.is_indexed:
+        yield from source.in_workers(partial(read_chunk, source, source.load), runs)
+    else:
+        stream = iter(source.dataset)
+        for run in runs:
+            yield (chunk := read_chunk(source, lambda position: next(stream, None), run))
+            if len(chunk.digests) < len(run):
+                return  # a generator that has raised gives nothing more
 
 
 def why_not_scanned(source: Source) -> str:
@@ -167,7 +176,7 @@ def why_not_scanned(source: Source) -> str:
     return "its dataset has no length" if length(source.dataset) is None else ""
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #8142e54e
-class ItemNotes:
+class ItemNotes(Content):
     "The notes on all the items of one loader."
 
     n_read, collate_error = 0, ""
@@ -175,20 +184,20 @@ class ItemNotes:
     first_bad_batch: Tensor | None = None  # its labels
 
     def __init__(self, source: Source, classes: Classes) -> None:
-        self.source, self.classes = source, classes
-        self.content = Content(source, np.zeros(source.n_items if source.table is None else 0, np.uint64), {})
+        super().__init__(source)
+        self.classes = classes
         self.by_shapes = defaultdict[Shapes, MutableSequence[int]](partial(array, "q"))
         self.nonfinite = defaultdict[BadValues, list[int]](list)
         self.problems, self.from_transforms, self.samples = list[Problem](), list[Finding](), list[InputSample]()
         self.bad_labels: dict[int, list[int]] = {}  # by position
-        self.labels: list[Tensor] | None = [] if source.split == "training" and keeps_dataset_order(source) else None
+        self.order: list[Tensor] | None = [] if source.split == "training" and keeps_dataset_order(source) else None
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #1a82d12e
 def _note_labels(notes: ItemNotes, positions: Sequence[int], batch: Any) -> None:
     source = notes.source
     xb, yb = inputs_and_targets(batch, source.n_inp)
-    if notes.labels is not None and (candidates := label_candidates(yb)) is not None:
-        notes.labels.append(candidates.cpu())
+    if notes.order is not None and (candidates := label_candidates(yb)) is not None:
+        notes.order.append(candidates.cpu())
     if (bad := notes.classes.without_class(xb, yb)) is None or not bad.any():
         return
     y = plain(yb[0])
@@ -216,7 +225,7 @@ def _note_transforms(notes: ItemNotes, positions: Sequence[int], batch: Any) -> 
             notes.from_transforms.append(found or made_by_transform(bad, "a batch transform"))
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #25db9861
-def _note_batch(notes: ItemNotes, positions: Sequence[int], collated: Any, is_sampled: bool = False) -> None:
+def _note_batch(notes: ItemNotes, positions: Sequence[int], collated: Any, is_sampled: bool) -> None:
     source = notes.source
     try:
         batch = source.after_batch(source.on_device(collated))
@@ -233,45 +242,42 @@ def _note_batch(notes: ItemNotes, positions: Sequence[int], collated: Any, is_sa
         notes.samples.append(input_sample(inputs_and_targets(batch, source.n_inp)[0]))
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #aa6a2dcf
-def _note_table(notes: ItemNotes, table: Table, runs: list[range]) -> Iterator[range]:
+def _note_chunk(notes: ItemNotes, chunk: Chunk, is_sampled: bool) -> None:
+    for position, digests in chunk.digests.items():
+        notes.digests[position], notes.labels[position] = digests
+    notes.thumbnails |= chunk.thumbnails
+    notes.problems += chunk.problems
+    notes.collate_error = notes.collate_error or chunk.collate_error
+    for position, shapes in chunk.shapes.items():
+        notes.by_shapes[shapes].append(position)
+    for position, bad in chunk.nonfinite.items():
+        notes.nonfinite[bad].append(position)
+    for positions, collated in chunk.batches:
+        _note_batch(notes, positions, collated, is_sampled)
+
+
+def _note_columns(notes: ItemNotes, table: Table) -> None:
     for role, names in ("input", table.cont_names), ("target", target_columns(table)):
         for name in names:
             if value := nonfinite_name(values := numbers(table.items[name])):
                 notes.nonfinite[BadValues(role, value, (name,))] = np.flatnonzero(~np.isfinite(values)).tolist()
-    for run in runs:
-        _note_batch(notes, run, notes.source.collate(list(run)))
-        yield run
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #e64888c7
-SAMPLED_CHUNKS = 8
+ROWS_IN_A_CHUNK, SAMPLED_CHUNKS = 2**14, 8
 
 
-def _note_items(notes: ItemNotes, runs: list[range]) -> Iterator[range]:
-    source, sampled = notes.source, evenly_spaced(len(runs), SAMPLED_CHUNKS)
-    work = partial(read_chunk, source, source.load)
-    for n, chunk in enumerate(source.in_workers(work, runs) if source.is_indexed else _stream_chunks(source, runs)):
-        notes.content.digests[list(chunk.digests)] = list(chunk.digests.values())
-        notes.content.thumbnails.update(chunk.thumbnails)
-        notes.problems += chunk.problems
-        notes.collate_error = notes.collate_error or chunk.collate_error
-        for position, shapes in chunk.shapes.items():
-            notes.by_shapes[shapes].append(position)
-        for position, bad in chunk.nonfinite.items():
-            notes.nonfinite[bad].append(position)
-        for positions, collated in chunk.batches:
-            _note_batch(notes, positions, collated, n in sampled)
-        yield runs[n]
-
-# %% ../../../../nbs/core/checks/data/every_item.ipynb #b9d4893d
 def fill(notes: ItemNotes, show_bar: bool = False) -> None:
     "Read every item of the source, and change nothing."
     source, table = notes.source, notes.source.table
     size = source.batch_size or 1  # without a batch size, not all items may go together
     runs = chunks_of(source.n_items, size if table is None else ROWS_IN_A_CHUNK)
-    done = _note_items(notes, runs) if table is None else _note_table(notes, table, runs)
+    chunks, sampled = _chunks(source, runs), evenly_spaced(len(runs), SAMPLED_CHUNKS)
+    if table is not None:
+        _note_columns(notes, table)
     with source.reading():
-        for run in progress_bar(done, len(runs), leave=False) if show_bar and runs else done:
-            notes.n_read = run.stop
+        for n, chunk in enumerate(progress_bar(chunks, len(runs), leave=False) if show_bar and runs else chunks):
+            _note_chunk(notes, chunk, table is None and n in sampled)
+            notes.n_read = runs[n].stop
         if source.is_indexed and source.batch_size:
             notes.problems += odd_sizes(source, notes.by_shapes)
 
@@ -281,10 +287,8 @@ class AllItems(Moment):
     "`check_data` has read every item of some loaders."
 
     read: Sequence[ItemNotes]
-
-    def notes_on(self, split: str) -> ItemNotes | None:
-        "The notes on the first loader of `split`, if it was read."
-        return next((notes for notes in self.read if notes.source.split == split), None)
+    train: ItemNotes | None = None  # If it is among them
+    valid: ItemNotes | None = None
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #16d84e04
 def traceback_line(split: str) -> str:
@@ -301,20 +305,18 @@ def items_that_stop_a_loader(at: AllItems) -> Iterator[Finding]:
         if blames_everything(notes.problems, n_items):
             message = f"None of the {n_items} {split} items can be read, so the items are hardly the cause."
             fix = f"Check the path to the data, and the code that loads an item: {traceback_line(split)}"
-            yield Finding("bad-item", "error", f"{message}\n{notes.problems[0].text}", {"split": split}, fix)
+            yield fatal("bad-item", message, notes.problems[0].text, fix=fix, split=split)
         elif notes.problems:
             yield from (bad_items(notes.source, same) for same in by_kind(notes.problems))
         elif notes.collate_error:
-            message = (
-                f"The {split} items cannot be joined into batches, though each can be read.\n{notes.collate_error}"
-            )
-            yield Finding("unexplained", "error", message, {"split": split}, traceback_line(split))
+            message = f"The {split} items cannot be joined into batches, though each can be read."
+            yield fatal("unexplained", message, notes.collate_error, fix=traceback_line(split), split=split)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #f5a9f05e
 @check("empty-loader")
 def no_items(at: AllItems) -> Iterator[Fault]:
     "The training set is empty."
-    if (train := at.notes_on("training")) and not train.source.n_items:
+    if at.train and not at.train.source.n_items:
         yield from empty_loader(Inspection(at.learn))
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #28d058e3
@@ -346,7 +348,7 @@ def values_not_finite(at: AllItems) -> Iterator[Finding]:
         if notes.from_transforms:
             yield combined(at.learn, notes.from_transforms)
     if spoilt := [notes.spoilt_transform for notes in at.read if notes.spoilt_transform is not None]:
-        holders = sorted(chain(*train.nonfinite.values())) if (train := at.notes_on("training")) else []
+        holders = sorted(chain(*at.train.nonfinite.values())) if at.train else []
         yield spoilt_statistics(split_sources(at.learn)[0], spoilt[0], holders)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #ed8d3034
@@ -365,14 +367,15 @@ def _without_class(learn: Learner, notes: ItemNotes, labels: Mapping[int, list[i
     else:
         fix = f"{source.drop_advice(items, WITHOUT_CLASS)}  # Or correct the labels."
     problems = [f"Label {listed(labels[position])} has no class." for position in items.positions]
-    evidence = items.evidence | {"problems": problems, "values": values, "classes": count}
-    return Finding("target-out-of-range", "error", message, evidence, fix)
+    return fatal(
+        "target-out-of-range", message, fix=fix, problems=problems, values=values, classes=count, **items.evidence
+    )
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #85d82256
 @check("target-out-of-range")
 def labels_without_class(at: AllItems) -> Iterator[Finding]:
     "Labels for which there is no class."
-    unseen = unseen_table_label(at.learn) if any(notes.source.split != "test" for notes in at.read) else None
+    unseen = unseen_table_label(at.learn) if at.train or at.valid else None
     if unseen:
         yield unseen
     for notes in at.read:
@@ -383,14 +386,14 @@ def labels_without_class(at: AllItems) -> Iterator[Finding]:
 @check("split-leak", "label-suspect")
 def same_content(at: AllItems) -> Iterator[Finding]:
     "Validation items that are training items too, under the same name or another, and inputs with two labels."
-    contents = list({id(notes.source.dataset): notes.content for notes in at.read if notes.source.is_indexed}.values())
+    contents = list({id(notes.source.dataset): notes for notes in at.read if notes.source.is_indexed}.values())
     with ExitStack() as stack:
         for content in contents:
             stack.enter_context(content.source.reading())
         join_copied_pictures(contents)
-        if (train := at.notes_on("training")) and (valid := at.notes_on("validation")):
-            copied = copies(train.content, valid.content) if are_two_sets(train.source, valid.source) else NO_PAIRS
-            yield from leaks(train.source, valid.source, copied)
+        if at.train and at.valid:
+            train, valid = at.train.source, at.valid.source
+            yield from leaks(train, valid, copies(at.train, at.valid) if are_two_sets(train, valid) else NO_PAIRS)
         for pair in combinations_with_replacement(contents, 2):
             yield from two_labels(*pair)
 
@@ -398,22 +401,22 @@ def same_content(at: AllItems) -> Iterator[Finding]:
 @check("target-leak")
 def target_given_away(at: AllItems) -> Iterator[Finding]:
     "A column of a table that is a copy of the target, or that predicts it alone."
-    if at.notes_on("training"):
+    if at.train:
         yield from target_leaks(at.learn)
 
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #1f0f9583
 @check("split-shift")
 def shift_in_scans(at: AllItems) -> Iterator[Finding]:
     "Training and validation inputs on scales far apart."
-    if (train := at.notes_on("training")) and (valid := at.notes_on("validation")):
-        if train.source.table is not None:
+    if at.train and at.valid:
+        if at.train.source.table is not None:
             yield from split_shift(Inspection(at.learn))
-        elif shift := first_shift(joined_samples(train.samples), joined_samples(valid.samples)):
+        elif shift := first_shift(joined_samples(at.train.samples), joined_samples(at.valid.samples)):
             yield shift_finding(shift)
 
 
 @check("unshuffled")
 def sorted_scan(at: AllItems) -> Iterator[Finding]:
     "The training loader keeps the order of a dataset that is sorted by class."
-    if (train := at.notes_on("training")) and train.labels:
-        yield from unshuffled(train.source, train.labels, expects_classes(at.learn))
+    if at.train and at.train.order:
+        yield from unshuffled(at.train.source, at.train.order, expects_classes(at.learn))

@@ -74,7 +74,7 @@ def _same_objects(train: Any, valid: Any) -> Pairs:
 def _digests(source: Source, positions: Iterable[int]) -> np.ndarray:
     "0 for an item that is blank or cannot be read, which is a matter for `bad-item`."
     wanted = list(positions)
-    found, _ = source.scan(range(len(wanted)), lambda n: content_digest(source.load(wanted[n]), source.n_inp))
+    found, _ = source.scan(range(len(wanted)), lambda n: content_digest(source.inputs_at(wanted[n])))
     return np.array([found.get(n, 0) for n in range(len(wanted))], np.uint64)
 
 

@@ -35,10 +35,9 @@ def is_copy(column: np.ndarray, target: np.ndarray) -> bool:
     both = np.stack([column, target])[:, np.isfinite(column + target)]
     if not _varies(both[1]) or not np.ptp(both[0]):
         return False
-    x, y = ((values - values.mean()) / values.std() for values in both)
     codes, classes = (pd.factorize(values)[0] for values in both)  # both are numbered in order of appearance
-    is_recoded = (codes == classes).all() and classes.max() + 1 <= len(y) / ROWS_FOR_EACH_CLASS
-    return is_recoded or min(abs(x - y).mean(), abs(x + y).mean()) < COPY_TOLERANCE
+    is_recoded = (codes == classes).all() and classes.max() + 1 <= len(classes) / ROWS_FOR_EACH_CLASS
+    return is_recoded or 1 - abs(np.corrcoef(both)[0, 1]) < COPY_TOLERANCE**2
 
 # %% ../../../../nbs/core/checks/data/target_leak.ipynb #c681d42f
 def left_open(

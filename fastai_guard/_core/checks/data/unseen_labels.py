@@ -7,37 +7,29 @@ __all__ = ['WITHOUT_CLASS', 'unseen_table_label']
 
 # %% ../../../../nbs/core/checks/data/unseen_labels.ipynb #fd27d48e
 import numpy as np
-from fastai.data.transforms import Categorize
 from fastai.learner import Learner
 
-from ...base.findings import Finding
+from ...base.findings import Finding, fatal
 from ...items.sources import split_sources
-from ...items.tables import Table, numbers
+from ...items.tables import has_classes
 
 # %% ../../../../nbs/core/checks/data/unseen_labels.ipynb #f7dd2911
-def _rows_with_unseen_label(train: Table, valid: Table) -> list[int]:
-    "The positions of the validation rows whose label no training row has, if that has left a number without a class."
-    vocabs = [proc.vocab for proc in train.procs.fs if type(proc) is Categorize]
-    if not vocabs or len(train.y_names) != 1 or not len(train.items) or not len(valid.items):
-        return []
-    known, codes = (numbers(table.items[train.y_names[0]]) for table in (train, valid))
-    if max(known.max(), codes.max()) < len(vocabs[0]):
-        return []
-    return np.flatnonzero((codes >= 0) & ~np.isin(codes, np.unique(known))).tolist()
-
-# %% ../../../../nbs/core/checks/data/unseen_labels.ipynb #be4fa162
 WITHOUT_CLASS = "code == 'target-out-of-range'"  # picks such items from `Report.bad_items`
 
 
 def unseen_table_label(learn: Learner) -> Finding | None:
     "The finding for a table's validation rows whose label no training row has."
     train, valid = split_sources(learn)
-    if train.table is None or valid.table is None:
+    if train.table is None or valid.table is None or not has_classes(train.table) or len(train.table.y_names) != 1:
         return None
-    if not (positions := _rows_with_unseen_label(train.table, valid.table)):
+    known, codes = (table.items[train.table.y_names[0]] for table in (train.table, valid.table))
+    items = valid.named(np.flatnonzero((codes >= 0) & ~codes.isin(known)))
+    if not items.names or max(known.max(), codes.max()) < len(train.table.vocab):
         return None
-    items = valid.named(positions)
-    message = f"No training row has the label of {items}.\nfastai has numbered that label, but made no class for it"
-    drop = valid.drop_advice(items, WITHOUT_CLASS)
-    evidence = items.evidence | {"problems": ["No training row has this label."] * len(positions)}
-    return Finding("target-out-of-range", "error", message, evidence, f"{drop}  # Or move some to the training set.")
+    return fatal(
+        "target-out-of-range",
+        f"No training row has the label of {items}.\nfastai has numbered that label, but made no class for it",
+        fix=f"{valid.drop_advice(items, WITHOUT_CLASS)}  # Or move some to the training set.",
+        problems=["No training row has this label."] * len(items.names),
+        **items.evidence,
+    )

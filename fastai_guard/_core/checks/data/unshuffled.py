@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['RUNS_FOR_EACH_CLASS', 'FEWER_CHANGES', 'FEWEST_BATCHES', 'SAMPLED_LABELS', 'is_sorted_by_class',
-           'keeps_dataset_order', 'label_candidates', 'class_labels', 'unshuffled', 'EpochLabels', 'sorted_epoch',
-           'expects_classes', 'sorted_sample']
+           'keeps_dataset_order', 'label_candidates', 'unshuffled', 'EpochLabels', 'sorted_epoch', 'expects_classes',
+           'sorted_sample']
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #3bcad283
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
-from ...base.findings import Finding
+from ...base.findings import Finding, warning
 from ...base.tensors import plain
 from ..loss.labels import ignore_index
 from ..registry import Inspection, Moment, check
@@ -55,30 +55,20 @@ def label_candidates(yb: Sequence[Any]) -> Tensor | None:
     is_one_hot = (y.amax(1) == 1) & (y.sum(1) == 1)
     return torch.where(is_one_hot, y.float().argmax(1), -1)[:, None]
 
-
-def class_labels(candidates: Sequence[Tensor], scores_classes: bool) -> np.ndarray | None:
-    "The labels in `candidates`, if they are classes. `scores_classes` says whether the model has several outputs."
-    labels = torch.cat(list(candidates)).flatten().cpu()
-    is_binary = bool(((labels == 0) | (labels == 1)).all())
-    is_class = is_binary or (scores_classes and not labels.is_floating_point())
-    return labels.long().numpy() if is_class else None
-
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #f09e365c
-def _fix(source: Source) -> str:
+def unshuffled(source: Source, candidates: Collection[Tensor], scores_classes: bool) -> Iterator[Finding]:
+    "The finding for a training loader whose targets came sorted by class. `scores_classes` is for several outputs."
+    labels = torch.cat([*candidates]).flatten().cpu()
+    is_class = set(classes := labels.unique().tolist()) <= {0, 1} or (scores_classes and not labels.is_floating_point())
+    if not is_class or not is_sorted_by_class(labels.long().numpy()):
+        return
+    fix = "learn.dls.train.shuffle = True" if source.is_fastai else "Build the training loader with shuffle=True."
     if not source.is_indexed:
-        return "Shuffle the items in the dataset's __iter__, or use a dataset that can be indexed, with shuffle=True."
-    if source.is_fastai:
-        return "learn.dls.train.shuffle = True"
-    return "Build the training loader with shuffle=True."
-
-
-def unshuffled(source: Source, candidates: Sequence[Tensor], scores_classes: bool) -> Iterator[Finding]:
-    "The finding for a training loader, if the targets that it gave are sorted by class."
-    if candidates and (labels := class_labels(candidates, scores_classes)) is not None and is_sorted_by_class(labels):
-        classes = len(np.unique(labels))
-        message = f"The training batches come sorted by class, one of the {classes} classes after another."
-        message += "\nthe model forgets each class while it learns the next"
-        yield Finding("unshuffled", "warning", message, {"classes": classes}, _fix(source))
+        fix = "Shuffle the items in the dataset's __iter__, or use a dataset that can be indexed, with shuffle=True."
+    message = f"The training batches come sorted by class, one of the {len(classes)} classes after another."
+    yield warning(
+        "unshuffled", message, "the model forgets each class while it learns the next", fix=fix, classes=len(classes)
+    )
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #49538f9d
 @dataclass(frozen=True)
@@ -112,6 +102,6 @@ def sorted_sample(at: Inspection) -> Iterator[Finding]:
     def labels_from(start: int) -> Tensor | None:
         return label_candidates(inputs_and_targets(train.read_batch(positions[start : start + step]), train.n_inp)[1])
 
-    if train.is_indexed and keeps_dataset_order(train):
-        found, _ = train.scan(range(0, len(positions), step), labels_from)  # `bad-item` is for those that fail
-        yield from unshuffled(train, list(found.values()), expects_classes(at.learn))
+    is_in_order = train.is_indexed and keeps_dataset_order(train)
+    if is_in_order and (found := train.scan(range(0, len(positions), step), labels_from)[0]):
+        yield from unshuffled(train, found.values(), expects_classes(at.learn))
