@@ -80,6 +80,20 @@ def test_one_paste_mends_the_model_the_loss_and_the_metrics(app):
     assert not codes(learn)
 
 
+def test_diagnose_tries_the_fix_for_a_crash_that_would_come_after_the_step():
+    learn = classifier(F.mse_loss, y=X[:, 20:21].double(), outputs=1)
+    [finding] = learn.diagnose()
+    follow(finding.fix, learn)
+    assert finding.evidence["tried"] and not learn.diagnose()
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_diagnose_foresees_a_last_batch_of_one_row_in_a_recurrent_model(drop_last):
+    learn = build("text_classifier")
+    learn.dls.train.bs, learn.dls.train.drop_last = learn.dls.train.n - 1, drop_last
+    assert [finding.code for finding in learn.diagnose()] == ([] if drop_last else ["batch-of-one"])
+
+
 def test_class_weights_outlast_a_fix_of_two_steps():
     learn = classifier(nn.CrossEntropyLoss(torch.arange(1.0, 11), label_smoothing=0.1), nn.Softmax(1), y=Y[:, None])
     follow(first_finding(learn).fix, learn)

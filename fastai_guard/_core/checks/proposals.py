@@ -17,15 +17,14 @@ from fastai.losses import BaseLoss
 from fastcore.basics import first
 from torch import Tensor, nn
 
+from ..base.findings import counted
 from fastai_guard._core.checks.loss.kinds import (
     LossKind,
     activation_needed,
     class_axis,
-    head_of,
     is_users_loss,
     loss_kind,
     option_code,
-    with_outputs,
 )
 from .loss.last_step import last_step, step_name
 from ..fit.replay import innermost, trace
@@ -60,9 +59,16 @@ def new_activation(learn: Learner, layer: str = "nn.Identity()") -> str:
 # %% ../../../nbs/core/checks/proposals.ipynb #efda0f93
 def new_head(learn: Learner, now: int, wanted: int) -> Proposal:
     "How to give a model that has `now` outputs the `wanted` number."
-    name, head = head_of(learn, now)
-    line = "{0} = nn.Linear({0}.in_features, {1}).to({0}.weight); learn.opt = None".format(layer_code(name), wanted)
-    return Proposal(line if name and type(head) is nn.Linear else "", otherwise=with_outputs(learn, now, wanted))
+    line, advice = "", f"Give the model {counted(wanted, 'output')}"
+    for name, head in reversed(network.modules(learn).items()):
+        if isinstance(head, nn.Linear | nn.Conv2d) and len(head.weight) == now:
+            size = "out_features" if isinstance(head, nn.Linear) else "out_channels"
+            advice += f": {size}={wanted} in {network.label(name, head)}, or n_out={wanted} where fastai builds it"
+            if name and type(head) is nn.Linear:
+                code = layer_code(name)
+                line = f"{code} = nn.Linear({code}.in_features, {wanted}).to({code}.weight); learn.opt = None"
+            break
+    return Proposal(line, otherwise=advice)
 
 # %% ../../../nbs/core/checks/proposals.ipynb #61795477
 def new_targets(learn: Learner, code: str, comment: str = "") -> Proposal:
@@ -72,29 +78,22 @@ def new_targets(learn: Learner, code: str, comment: str = "") -> Proposal:
     advice = f"Convert each batch of targets before the loss compares them: {code.replace('cb.pred', 'pred')}"
     return Proposal("" if is_mixed else line + comment, otherwise=advice)
 
-# %% ../../../nbs/core/checks/proposals.ipynb #f4371a76
+# %% ../../../nbs/core/checks/proposals.ipynb #2ffa5696
 _DEFAULTS = {"weight": None, "pos_weight": None, "ignore_index": -100, "label_smoothing": 0, "reduction": "mean"}
 
 
-def _chosen_options(learn: Learner) -> dict[str, str]:
-    "The code for each option of the loss that is not the default."
-    loss = network.inner_loss(learn)
-    given = loss.keywords if isinstance(loss, partial) else {n: getattr(loss, n, d) for n, d in _DEFAULTS.items()}
-    return {
-        name: option_code(learn, name) if isinstance(value, Tensor) else repr(value)
-        for name, value in given.items()
-        if name in _DEFAULTS and (isinstance(value, Tensor) or value != _DEFAULTS[name])
-    }
-
-# %% ../../../nbs/core/checks/proposals.ipynb #2ffa5696
-def new_loss(learn: Learner, kind: LossKind | None, name: str, *arguments: str) -> str:
+def new_loss(learn: Learner, kind: LossKind | None, name: str, axis: int | None = None) -> str:
     "The line that puts the loss called `name`, which is of `kind`, in the place of the learner's."
-    options, lost = _chosen_options(learn), ""
-    if loss_kind(network.users_loss(learn)) == kind:
-        arguments += tuple(map("=".join, options.items()))
-    elif options:
-        lost = f"  # this drops the old loss's {' and '.join(options)}"
-    return f"learn.loss_func = {name}({', '.join(arguments)}){lost}"
+    loss, options, lost = network.inner_loss(learn), {}, ""
+    for option, default in _DEFAULTS.items():
+        value = loss.keywords.get(option, default) if isinstance(loss, partial) else getattr(loss, option, default)
+        if isinstance(value, Tensor) or value != default:
+            options[option] = option_code(learn, option) if isinstance(value, Tensor) else repr(value)
+    if options and loss_kind(network.users_loss(learn)) != kind:
+        options, lost = {}, f"  # this drops the old loss's {' and '.join(options)}"
+    if axis not in (None, -1):
+        options["axis"] = str(axis)
+    return f"learn.loss_func = {name}({', '.join(map('='.join, options.items()))}){lost}"
 
 # %% ../../../nbs/core/checks/proposals.ipynb #873be5cc
 _USUAL = {
@@ -104,8 +103,8 @@ _USUAL = {
 }
 
 
-def _axis_argument(task: LossKind, pred: Tensor, y: Tensor) -> list[str]:
-    return ["axis=1"] if task == "classes" and pred.ndim > 2 and class_axis(pred, y) == 1 else []
+def _axis(task: LossKind, pred: Tensor, y: Tensor) -> int | None:
+    return class_axis(pred, y) if task == "classes" and pred.ndim > 2 else None
 
 
 def usual_loss(learn: Learner, task: LossKind, pred: Tensor, y: Tensor) -> Proposal:
@@ -113,7 +112,7 @@ def usual_loss(learn: Learner, task: LossKind, pred: Tensor, y: Tensor) -> Propo
     names = _USUAL[task].split()
     if is_users_loss(learn):
         return Proposal(otherwise=f"In your loss, compare the model's raw scores with the targets by {names[0]}()")
-    return Proposal(*(new_loss(learn, task, name, *_axis_argument(task, pred, y)) for name in names))
+    return Proposal(*(new_loss(learn, task, name, _axis(task, pred, y)) for name in names))
 
 # %% ../../../nbs/core/checks/proposals.ipynb #11e879b3
 _HAVE_FLAT_VERSIONS = {
@@ -127,15 +126,16 @@ _HAVE_FLAT_VERSIONS = {
 
 def same_loss(learn: Learner, task: LossKind, pred: Tensor, y: Tensor) -> Proposal:
     "How to make the learner's loss take `pred` and `y`."
-    loss, axis = network.users_loss(learn), class_axis(pred, y)
-    moved = axis and pred.ndim > 2 and (axis - getattr(loss, "axis", 1)) % pred.ndim
+    loss, axis = network.users_loss(learn), _axis(task, pred, y)
+    moved = axis and (axis - getattr(loss, "axis", 1)) % pred.ndim
     lines = [f"learn.loss_func.axis = {axis}"] if moved and isinstance(loss, BaseLoss) else []
     name = _HAVE_FLAT_VERSIONS.get(getattr(loss, "__name__", ""), type(loss).__name__)
     if name in _HAVE_FLAT_VERSIONS.values() and loss_kind(loss):
-        lines.append(new_loss(learn, task, f"{name}Flat", *_axis_argument(task, pred, y)))
-    shaped, typed = (".squeeze(1)", ".long()") if task == "classes" else (".view_as(cb.pred)", ".float()")
-    has_shape = y.ndim < pred.ndim if task == "classes" else y.shape == pred.shape
-    targets = new_targets(learn, f"y{'' if has_shape else shaped}{typed}")
+        lines.append(new_loss(learn, task, f"{name}Flat", axis))
+    if task == "classes":
+        targets = new_targets(learn, "y.long()" if y.ndim < pred.ndim else "y.squeeze(1).long()")
+    else:
+        targets = new_targets(learn, "y.float()" if y.shape == pred.shape else "y.view_as(cb.pred).float()")
     advice = "Give the loss the classes on the axis where it looks for them: pred.movedim(-1, 1)" if moved else targets
     return Proposal(*lines, *targets.lines, otherwise="" if lines else advice)
 

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #973d3508
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
@@ -13,36 +14,36 @@ from typing import Any
 
 from fastai.callback.core import CancelFitException
 from fastai.callback.progress import ProgressCallback
-from fastai.learner import Learner
+from fastai.learner import Learner, Recorder
 from fastai.torch_core import num_distrib
 from fastcore.basics import patch
 from fastcore.foundation import L
-from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..base.codes import causes_of
-from ..base.findings import GuardError, noted
+from ..base.errors import Wording, says
+from ..base.findings import GuardError, listed, noted
 from ..base.options import require_count
 from ..base.report import Report
-from ..base.tensors import is_lazy_module, n_values
-from ..base.upstream import BatchNorm
-from ..checks.crashes.explanations import lone_row
-from ..checks.optimizer import wiring
-from ..checks.registry import Inspection, Setup, WithoutBatch, WithoutGradients
+from ..base.tensors import is_lazy_module, map_tensors, n_values
+from ..checks.optimizer.wiring import split
+from ..checks.registry import Crash, Inspection, Setup, WithoutBatch, WithoutGradients, findings_at
 from .collector import Collector
 from .experiments import experiments
 from ..fit.callback import guards_of
 from ..fit.context import Fit, Watcher, assemble
 from ..fit.events import after_callbacks, before_callbacks
+from ..fit.replay import Batch, replay, send
 from ..fit.trial import mock_fit, without_trace
+from ..fit.wrapping import Call
 from ..guard.batches.screening import ScreenWatcher
 from ..guard.callback import GuardCB
 from ..guard.moments.crashes import CrashWatcher
 from ..guard.moments.loss import LossWatcher
 from ..guard.moments.metrics import MetricWatcher, TrackerWatcher
 from ..guard.moments.setup import SetupWatcher, gradients_may_move
-from ..items.sources import length, source_of
-from ..state import network
+from ..guard.recovery.second_try import n_rows
+from ..items.sources import source_of
 from ..state.callbacks import OwnCallback
 from ..state.optimizers import groups
 from ..state.snapshot import Pinned, Snapshot, limits_of
@@ -56,34 +57,28 @@ class _OneBatch(Watcher):
     setup: SetupWatcher
     loss: LossWatcher
 
+    @before_callbacks("after_pred")
+    def try_lone_row(self) -> None:
+        learn, source = self.learn, source_of(self.learn.dl)
+        if source.batch_size and n_rows(learn.xb) and source.n_items == (learn.n_iter - 1) * source.batch_size + 1:
+            error = replay(learn, Batch(map_tensors(lambda t: t[:1], learn.xb)), "pred").error
+            if error and says(error, Wording.BATCH_OF_ONE):
+                self.reporter.record(findings_at(Crash(learn, error, "forward", Call()), self.reporter))
+
     @after_callbacks("after_backward", "before_step")
     def stop_if_bad(self) -> None:
         if culprit := self.screen.verdict.culprit:
             self.report(culprit)
             self.stop()
 
+    @after_callbacks("before_step")
+    def record_loss(self) -> None:
+        send([cb for cb in self.learn.cbs if isinstance(cb, Recorder)], "after_batch")
+
     @after_callbacks("before_step", "after_batch")
     @before_callbacks("before_validate")
     def stop(self) -> None:
         raise CancelFitException
-
-# %% ../../../nbs/core/diagnosis/diagnose.ipynb #968652e2
-class _LastBatchWatcher(Watcher):
-    "Foresees `batch-of-one`."
-
-    def start(self) -> None:
-        loader = self.learn.dls.train
-        source = source_of(loader)
-        rows, bs = source.n_items, source.batch_size
-        if rows and bs and rows % bs == 1 and length(loader) == rows // bs + 1:
-            for name, module in network.modules(self.learn).items():
-                if isinstance(module, BatchNorm):
-                    self.fit.exits.enter_context(module.register_forward_pre_hook(partial(self.see, name, bs)))
-
-    def see(self, name: str, bs: int, module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        would_fail = module.training and args[0].numel() == bs * args[0].shape[1]
-        if would_fail and self.reporter.wants("batch-of-one") and "batch-of-one" not in self.reporter.first:
-            self.reporter.record([lone_row(self.learn.dl, name, module)])
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #1f4162da
 def _copy_lazy_model(learn: Learner) -> None:
@@ -92,19 +87,13 @@ def _copy_lazy_model(learn: Learner) -> None:
         unborn = {id(t): type(t)(device=t.device, dtype=t.dtype) for t in lazy}  # these cannot copy themselves
         learn.model, learn.opt = deepcopy((learn.model, learn.opt), unborn)
 
-
-def _thaw(learn: Learner) -> bool:
-    params = [p.requires_grad_() for p in learn.model.parameters() if p.is_floating_point()]
-    learn.opt = None
-    return bool(params)
-
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #e9666861
 def _trial(learn: Learner, collector: Collector, thawed: bool = False) -> bool:
     "Run one batch, and return whether it got as far as its gradients."
     _copy_lazy_model(learn)
     fit = Fit(learn, collector, {})
     batch, metrics, trackers = _OneBatch(fit), MetricWatcher(fit), TrackerWatcher(fit)
-    watchers = assemble(fit, [CrashWatcher, batch, _LastBatchWatcher])
+    watchers = assemble(fit, [CrashWatcher, batch])
     metrics.loss = batch.loss  # metrics and trackers are tried after the batch, and take no part in it
     unwanted = [cb for cb in learn.cbs if isinstance(cb, ProgressCallback | OwnCallback)]
     with collector.collecting():  # with a stand-in, so that the user's guard records nothing
@@ -116,26 +105,19 @@ def _trial(learn: Learner, collector: Collector, thawed: bool = False) -> bool:
             with collector.collecting():
                 foresee()
     if not thawed and "all-frozen" in collector.first:
-        return _thaw(learn) and _trial(learn, collector, thawed=True)
+        learn.opt, params = None, [p.requires_grad_() for p in learn.model.parameters() if p.is_floating_point()]
+        return bool(params) and _trial(learn, collector, thawed=True)
     if not batch.setup.has_gradients and learn.opt is not None and not gradients_may_move(learn):
         collector.check(WithoutGradients(learn))
     return batch.screen.last_good is not None
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #4a4e9a74
-def _group_rows(learn: Learner) -> list[tuple[object, ...]]:
-    if learn.opt is not None:
-        found, rates = groups(learn.opt), [hypers.get("lr", "") for hypers in learn.opt.hypers]
-    else:
-        found = wiring.split(learn) or [[]]
-        rates = [learn.lr] * len(found)
-    rows: list[tuple[object, ...]] = []
-    for n, (group, lr) in enumerate(zip(found, rates, strict=False)):
+def _group_rows(learn: Learner) -> Iterator[tuple[object, ...]]:
+    for n, group in enumerate(groups(learn.opt) if learn.opt else split(learn)):
+        lr = learn.opt.hypers[n].get("lr", "") if learn.opt else learn.lr
         trainable = f"{sum(p.requires_grad for p in group)} of {len(group)}"
-        where = ", ".join(sorted({str(p.device) for p in group}))
-        rows.append(
-            (n, len(group), f"{n_values(group):,}", trainable, where, f"{lr:.3g}" if isinstance(lr, float) else lr)
-        )
-    return rows
+        where = listed(sorted({str(p.device) for p in group}))
+        yield n, len(group), f"{n_values(group):,}", trainable, where, f"{lr:.3g}" if isinstance(lr, float) else lr
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #73580870
 def _train(learn: Learner, collector: Collector, snapshot: Snapshot, batches: int) -> str:
@@ -176,7 +158,7 @@ def diagnose(
     require_count("budget", budget, 0)
     collector, rows = Collector(guards_of(self)), []
     with suppress(Exception):  # a splitter that fails shows in the trial
-        rows = _group_rows(self)
+        rows = list(_group_rows(self))
     try:
         scope = without_trace(self, partial(_examine, self, collector, budget), Pinned)
     except GuardError as error:  # no room for the snapshot

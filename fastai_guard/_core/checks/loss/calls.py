@@ -11,8 +11,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice, permutations
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...base.tensors import plain, tensors_in
 from ...base.upstream import memory_address
-from .kinds import loss_kind, root_mse_loss
+from .kinds import loss_kind, root_mse_loss, sizes
 from .last_step import last_step
 from ..registry import Moment
 from ...fit.shield import out_of_bounds
@@ -82,9 +81,10 @@ class Listener:
     def stop(self) -> list[TorchCall] | None:
         "The calls since `start`, or `None` if it has not been called."
         log, self.log = self.log, None
-        if log is not None:
-            log.__exit__(None, None, None)
-        return log.calls if log is not None else None
+        if log is None:
+            return None
+        log.__exit__(None, None, None)
+        return log.calls
 
 # %% ../../../../nbs/core/checks/loss/calls.ipynb #49522a74
 def memory_from(source: Any, calls: Iterable[TorchCall]) -> set[int | None]:
@@ -106,17 +106,15 @@ def _most_axes(value: Any) -> int:
     return max((t.ndim for t in tensors_in(value)), default=0)
 
 
-def crossed(call: TorchCall, pred: Any, yb: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-    "The first two tensors of `call`, if their rows cross, in each order that has no more axes than `pred` and `yb`."
-    is_loss = call.name in BROADCASTING_LOSSES
-    for a, b in permutations(call.tensors[:2] if is_loss or call.name in ELEMENTWISE else (), 2):
-        if a.ndim == b.ndim or not (a.ndim and b.ndim) or not len(a) == len(b) > 1:
-            continue
-        has_new_axis = a.ndim > _most_axes(pred) or b.ndim > _most_axes(yb)  # then the crossing is meant
-        if torch.broadcast_shapes(a.shape, b.shape).numel() > max(a.numel(), b.numel()) and (
-            is_loss or not has_new_axis
-        ):
-            yield a, b
+def crossed(calls: Iterable[TorchCall], pred: Any, yb: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    "The first two tensors of each call whose rows cross, in each order that has no more axes than `pred` and `yb`."
+    for call in calls:
+        is_loss = call.name in BROADCASTING_LOSSES
+        for a, b in permutations(call.tensors[:2] if is_loss or call.name in ELEMENTWISE else (), 2):
+            has_new_axis = a.ndim > _most_axes(pred) or b.ndim > _most_axes(yb)  # then the crossing is meant
+            if 0 < a.ndim != b.ndim > 0 and len(a) == len(b) > 1 and (is_loss or not has_new_axis):
+                if torch.broadcast_shapes(a.shape, b.shape).numel() > max(a.numel(), b.numel()):
+                    yield a, b
 
 # %% ../../../../nbs/core/checks/loss/calls.ipynb #c6bf48e8
 @dataclass(frozen=True)
@@ -132,11 +130,8 @@ class LossComputed(Moment):
 
     def is_from_targets(self, tensor: Tensor) -> bool:
         "Whether `tensor` was computed from the targets, and not from the prediction."
-        return not tensor.requires_grad and memory_address(tensor) in self._target_memory
-
-    @cached_property
-    def _target_memory(self) -> set[int | None]:
-        return memory_from(self.learn.yb, [call for call in self.calls if not call.result.requires_grad])
+        without_graph = [call for call in self.calls if not call.result.requires_grad]
+        return not tensor.requires_grad and memory_address(tensor) in memory_from(self.learn.yb, without_graph)
 
 # %% ../../../../nbs/core/checks/loss/calls.ipynb #3beab9cf
 class Criterion(NamedTuple):
@@ -156,36 +151,32 @@ def _is_whole_loss(at: LossComputed, value: Tensor | None) -> bool:
     loss = at.learn.loss
     return value is not None and loss.numel() == 1 and math.isclose(value.item(), loss.item(), rel_tol=1e-5)
 
-# %% ../../../../nbs/core/checks/loss/calls.ipynb #4fa1aeff
-def _called(at: LossComputed) -> Iterator[Criterion]:
-    for call in at.calls:
-        if loss_kind(call.func):
-            options = inspect.signature(call.func).bind(*call.args, **call.kwargs).arguments
-            input, target = options.pop("input"), options.pop("target")
-            yield Criterion(call.func, input, target, options, _is_whole_loss(at, call.number))
-
 # %% ../../../../nbs/core/checks/loss/calls.ipynb #42cd618a
 MOST_VALUES = 2**20  # a larger prediction is not copied to the host
 
 
-def _written_out(at: LossComputed) -> Iterator[Criterion]:
+def _written_out(at: LossComputed) -> list[Criterion]:
     pred, y = at.learn.pred, at.learn.y
-    if not (isinstance(pred, Tensor) and isinstance(y, Tensor) and pred.is_floating_point()):
-        return
-    if pred.numel() > MOST_VALUES or pred.layout != torch.strided or y.layout != torch.strided:
-        return
-    input, target, given, funcs = plain(pred).cpu().float(), plain(y).cpu(), plain(y), []
-    if input.squeeze().shape == target.squeeze().shape and not target.is_complex():
-        target, given = target.reshape(input.shape).float(), given.reshape(input.shape)
-        funcs = [F.mse_loss, root_mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits]
-    elif input.ndim == 2 and target.shape == input.shape[:1] and target.dtype == torch.int64:
-        funcs = [F.cross_entropy] if not out_of_bounds(target, input.shape[1]).any() else []
-    yield from (Criterion(f, pred, given, {}, True) for f in funcs if _is_whole_loss(at, f(input, target)))
+    are_dense = all(isinstance(t, Tensor) and t.layout == torch.strided for t in (pred, y))
+    if not are_dense or not pred.is_floating_point() or y.is_complex() or pred.numel() > MOST_VALUES:
+        return []
+    y, funcs = plain(y), []
+    if sizes(pred.shape) == sizes(y.shape):
+        y, funcs = y.reshape(pred.shape), [F.mse_loss, root_mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits]
+    elif pred.ndim == 2 and y.shape == pred.shape[:1] and y.dtype == torch.int64:
+        funcs = [] if out_of_bounds(y, pred.shape[1]).any() else [F.cross_entropy]
+    pair = plain(pred).cpu().float(), y.cpu().float() if y.shape == pred.shape else y.cpu()
+    return [Criterion(f, pred, y, {}, True) for f in funcs if _is_whole_loss(at, f(*pair))]
 
 # %% ../../../../nbs/core/checks/loss/calls.ipynb #cee0af2f
 def criteria(at: LossComputed) -> list[Criterion]:
     "The criteria that make up the loss."
-    called = list(_called(at))
+    called = []
+    for call in at.calls:
+        if loss_kind(call.func):
+            options = inspect.signature(call.func).bind(*call.args, **call.kwargs).arguments
+            input, target = options.pop("input"), options.pop("target")
+            called.append(Criterion(call.func, input, target, options, _is_whole_loss(at, call.number)))
     if len(called) > 1 or any(criterion.is_whole_loss for criterion in called):
         return called
-    return list(islice(_written_out(at), 1)) or called
+    return _written_out(at)[:1] or called

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['LossKind', 'AS_CLASSES', 'root_mse_loss', 'loss_kind', 'loss_label', 'is_users_loss', 'activation_needed',
-           'data_kind', 'outputs_for_data', 'sizes', 'class_axis', 'label_axis', 'is_whole', 'is_binary', 'task_of',
-           'option_code', 'head_of', 'with_outputs', 'read_as_quantity']
+           'data_kind', 'outputs_for_data', 'sizes', 'class_axis', 'label_axis', 'is_whole', 'is_binary',
+           'is_distribution', 'task_of', 'option_code', 'read_as_quantity']
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #5700d0c9
 from collections.abc import Sequence
@@ -18,7 +18,6 @@ from fastai.learner import Learner
 from fastai.losses import BaseLoss, FocalLoss, LabelSmoothingCrossEntropy
 from torch import Tensor, nn
 
-from ...base.findings import counted
 from ...base.tensors import plain
 from ...base.upstream import is_users, unpartial
 from ...state import network
@@ -103,6 +102,13 @@ def is_binary(y: Tensor) -> bool:
     "Whether `y` holds nothing but 0 and 1."
     return bool(((plain(y) == 0) | (plain(y) == 1)).all())
 
+# %% ../../../../nbs/core/checks/loss/kinds.ipynb #78ab3d9c
+def is_distribution(scores: Tensor) -> bool:
+    "Whether each row of `scores` shares out a total of 1, and not all in equal parts."
+    if scores.ndim < 2 or not 0 <= (values := plain(scores)).min() < values.max():
+        return False
+    return bool((values.sum(1) - 1).abs().max() < 1e-3)
+
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #84a38e93
 def task_of(learn: Learner, kind: LossKind | None, pred: Tensor, y: Tensor) -> LossKind:
     "The kind of loss that the targets `y` call for, where they are now under one of `kind`."
@@ -119,23 +125,6 @@ def option_code(learn: Learner, name: str) -> str:
     loss = network.inner_loss(learn)
     owner = "learn.loss_func" if loss is network.users_loss(learn) else "learn.loss_func.func"
     return f"{owner}.keywords[{name!r}]" if isinstance(loss, partial) else f"{owner}.{name}"
-
-# %% ../../../../nbs/core/checks/loss/kinds.ipynb #c91c0422
-def head_of(learn: Learner, outputs: int) -> tuple[str, nn.Module | None]:
-    "The name of the head of a model that has so many `outputs`, and that layer."
-    layers = reversed(network.modules(learn).items())
-    return next(
-        ((n, m) for n, m in layers if isinstance(m, nn.Linear | nn.Conv2d) and len(m.weight) == outputs), ("", None)
-    )
-
-
-def with_outputs(learn: Learner, now: int, wanted: int) -> str:
-    "How to give a model that has `now` outputs the `wanted` number."
-    (name, head), advice = head_of(learn, now), f"Give the model {counted(wanted, 'output')}"
-    if head is None:
-        return advice
-    size = "out_features" if isinstance(head, nn.Linear) else "out_channels"
-    return f"{advice}: {size}={wanted} in {network.label(name, head)}, or n_out={wanted} where fastai builds the model"
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #119933d0
 AS_CLASSES = "Build the DataLoaders with y_block=CategoryBlock(), and then build the learner again."

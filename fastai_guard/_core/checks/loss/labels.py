@@ -18,15 +18,11 @@ from fastcore.basics import first
 from torch import Tensor
 
 from ...base.findings import Finding, counted, fatal, listed
-from ...base.tensors import stored
+from ...base.tensors import plain, stored
 from ..data.unseen_labels import unseen_table_label
-from fastai_guard._core.checks.loss.kinds import (
-    data_kind,
-    outputs_for_data,
-    read_as_quantity,
-    with_outputs,
-)
+from .kinds import data_kind, outputs_for_data, read_as_quantity
 from .targets import class_names, read_as_classes
+from ..proposals import new_head
 from ...fit.shield import out_of_bounds
 from ...items.positions import locate
 from ...items.tables import table_of
@@ -48,9 +44,7 @@ def n_classes(pred: Any, y: Any) -> int | None:
     "How many scores `pred` has for each label in `y`, whichever axis they lie on."
     if not (isinstance(pred, Tensor) and isinstance(y, Tensor)) or y.is_floating_point() or y.dtype == torch.bool:
         return None
-    shape, n_labels = pred.shape, y.numel()
-    n, rest = divmod(shape.numel(), max(n_labels, 1))
-    return n if n > 1 and n_labels and not rest and n in shape[1:] else None  # one score is a binary logit
+    return first(n for n in pred.shape[1:] if n > 1 and n * y.numel() == pred.numel() > 0)  # one is a binary logit
 
 
 class Labels(NamedTuple):
@@ -73,12 +67,11 @@ def mask_labels(learn: Learner, ignored: int) -> Labels | None:
         low, high = stored(y).aminmax()
         if 0 <= low.item() and high.item() < classes:
             return None
-    labels = Labels(y, out_of_bounds(y, classes, ignored), classes)
     learn.yb = (_nearest(y, classes, ignored),)
     for cb in learn.cbs:
         if isinstance(cb, MixHandler) and learn.training and vars(cb).get("stack_y"):  # it has a shuffled copy
             cb.yb1 = tuple(_nearest(y1, classes, ignored) for y1 in cb.yb1)
-    return labels
+    return Labels(y, out_of_bounds(y, classes, ignored), classes)
 
 # %% ../../../../nbs/core/checks/loss/labels.ipynb #418b5f77
 LABELS_PER_CLASS = 10  # in a batch, before a class that is absent from it counts as unused
@@ -110,7 +103,7 @@ def labels_fix(learn: Learner, y: Tensor, bad: list[int], classes: int) -> str:
     "The fix for labels `y`, among which the sorted values `bad` have no class."
     values = [value for value in y.unique().tolist() if value not in (-100, ignore_index(learn))]
     if bad[0] >= 0 and bad[-1] < (wanted := outputs_for_data(learn)):
-        return with_outputs(learn, classes, wanted)
+        return new_head(learn, classes, wanted).otherwise
     if bad == [-1] and table_of(learn.dls.train) is not None and class_names(learn):
         return "fastai gives -1 to a label that is missing, or that no training row has. Correct or drop those rows."
     if y.numel() >= LABELS_PER_CLASS * classes and (fix := _renumbering(values, classes)):
@@ -127,7 +120,7 @@ def labels_fix(learn: Learner, y: Tensor, bad: list[int], classes: int) -> str:
 # %% ../../../../nbs/core/checks/loss/labels.ipynb #6d9f04db
 def out_of_range(learn: Learner, labels: Labels) -> Finding:
     "The finding for `labels`, some of which have no class."
-    y, classes = labels.values.as_subclass(Tensor).cpu().long(), labels.classes
+    y, classes = plain(labels.values).cpu().long(), labels.classes
     if classes == 1 and data_kind(learn) == "numbers":
         fact, fix = read_as_quantity(learn, y)
         return fatal("target-mismatch", fact, fix=fix, classes=1)
@@ -136,13 +129,9 @@ def out_of_range(learn: Learner, labels: Labels) -> Finding:
     if unseen := unseen_table_label(learn):  # it has shifted the numbers, so the batch's own rows are not at fault
         return unseen
     bad, (where, evidence) = y[labels.bad.cpu()].unique().tolist(), locate(learn, labels.bad)
-    scores = f"the model scores {counted(classes, 'class', 'classes')}, numbered 0 to {classes - 1}"
-    message, evidence = f"Label {listed(bad)} has no class: {scores}.", evidence | {"values": bad, "classes": classes}
-    return fatal(
-        "target-out-of-range",
-        message,
-        f"in {where}",
-        f"the batch has the labels {listed(y.unique().tolist(), 12)}",
-        fix=labels_fix(learn, y, bad, classes),
-        **evidence,
+    message = (
+        f"Label {listed(bad)} has no class: the model scores {counted(classes, 'class', 'classes')}, numbered 0 to "
+        f"{classes - 1}.\nin {where}\nthe batch has the labels {listed(y.unique().tolist(), 12)}"
     )
+    fix = labels_fix(learn, y, bad, classes)
+    return fatal("target-out-of-range", message, fix=fix, values=bad, classes=classes, **evidence)

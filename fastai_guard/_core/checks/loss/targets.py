@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['OVERSHOOT', 'MANY_BEYOND', 'WELL_BEYOND', 'MANY_CLASSES', 'Targets', 'targets_of', 'pooled', 'TargetsSeen',
-           'binary_fix', 'not_between_0_and_1', 'beyond_range', 'only_background_left', 'class_names',
-           'read_as_classes', 'quantities_as_classes', 'quantity_without_class', 'whole_number_column',
-           'classes_as_quantities', 'spare_outputs', 'one_class_named', 'may_be_one_class', 'OneTarget',
-           'one_class_seen']
+           'not_binary', 'not_between_0_and_1', 'beyond_range', 'only_background_left', 'class_names',
+           'read_as_classes', 'quantities_as_classes', 'whole_number_column', 'classes_as_quantities', 'spare_outputs',
+           'one_class_named', 'may_be_one_class', 'OneTarget', 'one_class_seen']
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #052d635b
 import math
@@ -21,7 +20,7 @@ import torch
 from fastai.data.transforms import CategoryMap
 from fastai.learner import Learner
 from fastai.losses import DiceLoss
-from fastcore.basics import groupby
+from fastcore.basics import first, groupby
 from fastcore.foundation import L
 from torch import Tensor
 
@@ -33,13 +32,7 @@ from ..learning.baseline import target_sample
 from .calls import Criterion, LossComputed
 from .kinds import AS_CLASSES, LossKind, is_users_loss, is_whole, loss_kind
 from .last_step import Bounds, ends_in_head, output_bounds
-from fastai_guard._core.checks.proposals import (
-    Proposal,
-    new_activation,
-    new_head,
-    new_targets,
-    usual_loss,
-)
+from ..proposals import Proposal, new_activation, new_head, new_targets, usual_loss
 from ..registry import Crash, Moment, check
 from ...items.sources import length
 from ...items.tables import table_of
@@ -69,15 +62,14 @@ def targets_of(at: LossComputed, criterion: Criterion) -> Targets:
     return Targets(kind, values[values.isfinite()], bounds, ends_in_head(scores, outputs), is_masked)
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #bdd22642
-def _pooled_batches(batches: Sequence[Targets]) -> Targets:
-    bounds = next((batch.bounds for batch in batches if batch.bounds), None)
-    return batches[0]._replace(values=torch.cat([batch.values for batch in batches]), bounds=bounds)
-
-
 def pooled(batches: Sequence[Sequence[Targets]]) -> list[Targets]:
     "One summary for each criterion. Batches whose loss has other criteria, as a GAN's do, are kept apart."
     alike = groupby(batches, lambda batch: tuple(targets.kind for targets in batch))
-    return [_pooled_batches(same) for group in alike.values() for same in zip(*group, strict=True)]
+    return [
+        same[0]._replace(values=torch.cat([t.values for t in same]), bounds=first(t.bounds for t in same if t.bounds))
+        for group in alike.values()
+        for same in zip(*group, strict=True)
+    ]
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #1b5e33ef
 @dataclass(frozen=True)
@@ -90,41 +82,36 @@ class TargetsSeen(Moment):
 OVERSHOOT = 0.25
 
 
-def binary_fix(learn: Learner, values: Tensor) -> str:
-    "The fix for targets of binary cross-entropy whose `values` are not from 0 to 1."
-    distinct = values.unique().tolist()
-    if len(distinct) <= 2:
-        test = "y > 127" if distinct[-1] == 255 else f"y == {distinct[-1]:g}"
-        return new_targets(learn, f"({test}).float()", f"  # {distinct[-1]:g} becomes 1, and the rest 0")
-    if distinct[-1] == 255 and distinct[0] >= 0:
+def not_binary(learn: Learner, values: Tensor) -> tuple[str, str]:
+    "The fact and the fix for targets of binary cross-entropy whose `values` are not from 0 to 1."
+    low, high = values.min().item(), values.max().item()
+    fact = f"Binary cross-entropy needs targets from 0 to 1, and these run from {low:g} to {high:g}."
+    if len(values.unique()) <= 2:
+        test = "y > 127" if high == 255 else f"y == {high:g}"
+        return fact, new_targets(learn, f"({test}).float()", f"  # {high:g} becomes 1, and the rest 0")
+    if low >= 0 and high == 255:
         return (
-            "Map the targets to 0 to 1 where they are loaded: (y > 127).float() for a mask, or y / 255 for grey levels."
+            fact,
+            "Map them to 0 to 1 where they are loaded: (y > 127).float() for a mask, or y / 255 for grey levels.",
         )
-    if is_whole(values) and distinct[0] >= 0:
+    if low >= 0 and is_whole(values):
         axis = "axis=1" if any(y.ndim > 2 for y in tensors_in(learn.yb)) else ""
-        return f"If they are class numbers, give the model an output for each, and use CrossEntropyLossFlat({axis})."
+        return (
+            fact,
+            f"If they are class numbers, give the model an output for each, and use CrossEntropyLossFlat({axis}).",
+        )
     advice = "If they are quantities, use MSELossFlat() and no sigmoid. Otherwise scale them to the range 0 to 1."
-    return Proposal(*usual_loss(learn, "numbers", values, values).lines, otherwise=advice)
+    return fact, Proposal(*usual_loss(learn, "numbers", values, values).lines, otherwise=advice)
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #014661a6
 @check("target-mismatch")
 def not_between_0_and_1(at: TargetsSeen) -> Iterator[Finding]:
     "Targets far outside 0 to 1, under binary cross-entropy."
-    for targets in at.targets:
-        if targets.kind != "binary" or not len(targets.values):
-            continue
-        low, high = targets.values.min().item(), targets.values.max().item()
-        if not targets.is_masked and (high > 1 + OVERSHOOT or low < -OVERSHOOT):
-            fact = f"Binary cross-entropy needs targets from 0 to 1, and these run from {low:g} to {high:g}."
-            fix = binary_fix(at.learn, targets.values)
-            yield warning(
-                "target-mismatch",
-                fact,
-                "the loss has no lowest value for such targets, so it falls below zero without learning",
-                fix=fix,
-                low=low,
-                high=high,
-            )
+    for kind, values, _, _, is_masked in at.targets:
+        if kind == "binary" and not is_masked and ((values > 1 + OVERSHOOT) | (values < -OVERSHOOT)).any():
+            fact, fix = not_binary(at.learn, values)
+            note = "the loss has no lowest value for such targets, so it falls below zero without learning"
+            yield warning("target-mismatch", fact, note, fix=fix, low=values.min().item(), high=values.max().item())
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #7e06879f
 MANY_BEYOND = 0.1  # of the targets
@@ -158,28 +145,23 @@ def beyond_range(at: TargetsSeen) -> Iterator[Finding]:
         slack = WELL_BEYOND * values.std()
         beyond = int(((values < bounds.low - slack) | (values > bounds.high + slack)).sum())
         if beyond - 2 * math.sqrt(beyond) > MANY_BEYOND * len(values) and values.min() < values.max():
-            fact = (
+            share, fix = beyond / len(values), _range_fix(at.learn, bounds, values)
+            message = (
                 f"The model's {bounds.step} keeps its predictions between {bounds.low:g} and {bounds.high:g}, "
-                f"and {beyond / len(values):.0%} of the first batches' targets lie beyond that."
+                f"and {share:.0%} of the first batches' targets lie beyond that.\n"
+                f"they run from {values.min():.4g} to {values.max():.4g}"
             )
-            yield warning(
-                "target-mismatch",
-                fact,
-                f"they run from {values.min():.4g} to {values.max():.4g}",
-                fix=_range_fix(at.learn, bounds, values),
-                range=bounds[:2],
-                share=beyond / len(values),
-            )
+            yield warning("target-mismatch", message, fix=fix, range=bounds[:2], share=share)
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #6715bf67
 @check("target-mismatch")
 def only_background_left(at: LossComputed) -> Iterator[Finding]:
     "Masks of 0 and 255 under fastai's `DiceLoss`."
     loss, pred, y = network.inner_loss(at.learn), at.learn.pred, at.learn.y
-    if type(loss) is DiceLoss and (values := plain(y).unique().tolist()) == [0, 255] and pred.shape[loss.axis] == 2:
+    if type(loss) is DiceLoss and plain(y).unique().tolist() == [0, 255] and pred.shape[loss.axis] == 2:
         fact = "The masks hold 0 and 255, and DiceLoss counts only the classes 0 and 1, so it sees only background."
         fix = "If 255 is the object, map the masks to 0 and 1 where they are loaded: y > 127."
-        yield warning("target-mismatch", fact, fix=fix, low=values[0], high=values[1])
+        yield warning("target-mismatch", fact, fix=fix, low=0, high=255)
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #48f6a727
 MANY_CLASSES = 20
@@ -213,17 +195,13 @@ def read_as_classes(learn: Learner, has_new_number: bool = False) -> Iterator[Fi
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #58b7239e
 @check("target-mismatch")
-def quantities_as_classes(at: TargetsSeen) -> Iterator[Finding]:
+def quantities_as_classes(at: TargetsSeen | Crash) -> Iterator[Finding]:
     "A column of measurements in which each value has become a class."
-    if any(targets.kind == "classes" and targets.has_head for targets in at.targets):
+    if isinstance(at, Crash):
+        if isinstance(at.error, KeyError) and says(at.error, Wording.UNKNOWN_LABEL):
+            yield from read_as_classes(at.learn, has_new_number=True)
+    elif any(targets.kind == "classes" and targets.has_head for targets in at.targets):
         yield from read_as_classes(at.learn)
-
-# %% ../../../../nbs/core/checks/loss/targets.ipynb #c53a9f43
-@check("target-mismatch")
-def quantity_without_class(at: Crash) -> Iterator[Finding]:
-    "The crash of a loader at a number that is not among the classes."
-    if isinstance(at.error, KeyError) and says(at.error, Wording.UNKNOWN_LABEL):
-        yield from read_as_classes(at.learn, has_new_number=True)
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #b23a216b
 def whole_number_column(learn: Learner) -> pd.Series | None:
@@ -240,17 +218,11 @@ def whole_number_column(learn: Learner) -> pd.Series | None:
 @check("target-mismatch")
 def classes_as_quantities(at: TargetsSeen) -> Iterator[Finding]:
     "A table's column of 0 and 1 that is trained as a regression."
-    if [(t.kind, t.bounds) for t in at.targets] != [("numbers", None)]:
-        return
-    if (column := whole_number_column(at.learn)) is not None and (column.min(), column.max()) == (0, 1):
+    is_regression = [(t.kind, t.bounds) for t in at.targets] == [("numbers", None)]
+    if is_regression and (column := whole_number_column(at.learn)) is not None and set(column.unique()) == {0, 1}:
         fact = f"The target {column.name!r} holds only 0 and 1, and is read as a quantity, not as two classes."
-        yield warning(
-            "target-mismatch",
-            fact,
-            "the predictions will not be probabilities, and may lie below 0 or above 1",
-            fix=AS_CLASSES,
-            column=column.name,
-        )
+        note = "the predictions will not be probabilities, and may lie below 0 or above 1"
+        yield warning("target-mismatch", fact, note, fix=AS_CLASSES, column=column.name)
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #27d1ad10
 @check("target-mismatch")

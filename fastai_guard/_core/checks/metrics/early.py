@@ -15,6 +15,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.learner import AvgLoss, Learner, Metric, ValueMetric
 from fastai.metrics import LossMetric
+from fastcore.basics import first
 from torch import Tensor
 
 from ...base.errors import could_not
@@ -50,21 +51,21 @@ def easy_batch(pred: Any, y: Any) -> tuple[Any, Any] | None:
     "Good predictions and varied targets that are shaped like `pred` and `y`, or `None` if none can be made."
     if not (isinstance(pred, Tensor) and isinstance(y, Tensor)):
         return None
-    if (axis := label_axis(pred, y)) is not None:
-        classes, repeats = pred.shape[axis], math.ceil(pred.shape[axis] / y.numel())
-        if pred.numel() * repeats > max(MOST_EASY_VALUES, pred.numel()):
+    if axis := label_axis(pred, y):
+        _, *rest, classes = pred.movedim(axis, -1).shape
+        count = math.ceil(classes / y.numel()) * y.numel()
+        if count * classes > max(MOST_EASY_VALUES, pred.numel()):
             return None
-        labels = torch.arange(y.numel() * repeats, device=y.device) % classes
-        like = torch.cat([plain(pred)] * repeats).movedim(axis, -1)
-        scores = torch.full_like(like, 0.1 / classes).scatter(-1, labels.view(*like.shape[:-1], 1), 0.9)
-        return scores.movedim(-1, axis).contiguous(), labels.view(-1, *y.shape[1:]).to(y.dtype)
+        labels = torch.arange(count, device=y.device)[:, None] % classes
+        scores = plain(pred).new_full((count, classes), 0.1 / classes).scatter_(1, labels, 0.9)
+        return scores.view(-1, *rest, classes).movedim(-1, axis).contiguous(), labels.view(-1, *y.shape[1:]).to(y.dtype)
     if pred.numel() != y.numel():
-        return pred, y
-    if not is_binary(y):
-        return plain(y).reshape(pred.shape).to(pred.dtype), y
-    rows = torch.arange(len(y), device=y.device).view(-1, *[1] * (y.ndim - 1))
-    y = (rows % 2).expand(y.shape).to(y.dtype).contiguous()
-    return torch.where(y.view(pred.shape) > 0, 0.9, 0.1 if plain(pred).min() >= 0 else -0.9).to(pred.dtype), y
+        return pred.detach(), y
+    good = y = plain(y).clone()
+    if is_binary(y):
+        y[::2], y[1::2] = 0, 1
+        good = torch.where(y > 0, 0.9, 0.1 if plain(pred).min() >= 0 else -0.9)
+    return good.reshape(pred.shape).to(pred.dtype), y
 
 # %% ../../../../nbs/core/checks/metrics/early.ipynb #d4e5255a
 def _crash_of(metric: Metric, learn: Learner) -> Exception | None:
@@ -99,14 +100,8 @@ def run_metrics(learn: Learner, bounds: Bounds | None) -> Scored:
     with CallLog() as log:
         errors = [(metric, _crash_of(metric, learn)) for metric in _on_predictions(learn) if learn.yb]
     crashes = ((crashed_metric(learn, m, error), error) for m, error in errors if error and _is_sure(error, m, learn))
-    return Scored(
-        learn,
-        Batch(learn.xb, learn.yb),
-        learn.pred,
-        log.calls if own_metrics(learn) else [],
-        bounds,
-        next(crashes, None),
-    )
+    calls = log.calls if own_metrics(learn) else []
+    return Scored(learn, Batch(learn.xb, learn.yb), learn.pred, calls, bounds, first(crashes))
 
 # %% ../../../../nbs/core/checks/metrics/early.ipynb #a113f04e
 def _trial(learn: Learner, cbs: Sequence[Callback], bounds: Bounds | None) -> Scored | None:
@@ -125,13 +120,12 @@ def _trial(learn: Learner, cbs: Sequence[Callback], bounds: Bounds | None) -> Sc
 # %% ../../../../nbs/core/checks/metrics/early.ipynb #1635c402
 def try_metrics(learn: Learner, bounds: Bounds | None = None) -> Scored | None:
     "Give one validation batch to the metrics. `None` if there is nothing to try, or no batch can be had."
-    loaders: Sequence[Any] = getattr(learn.dls, "loaders", ())
-    if not _on_predictions(learn) or "gan_trainer" in vars(learn):
-        return None
-    if len(loaders) < 2 or not source_of(loaders[1]).is_indexed:
+    has_items = len(getattr(learn.dls, "loaders", ())) > 1 and source_of(learn.dls.valid).is_indexed
+    if not has_items or not _on_predictions(learn) or "gan_trainer" in vars(learn):
         return None
     own, every = shaping_cbs(learn, users_too=False), shaping_cbs(learn, users_too=True)
-    trial = _trial(learn, own, bounds)
-    if trial and trial.crash and users_listen(learn, "after_train", "before_validate"):
+    if not (trial := _trial(learn, own, bounds)) or not trial.crash:
+        return trial
+    if users_listen(learn, "after_train", "before_validate"):
         return None
-    return _trial(learn, every, bounds) if trial and trial.crash and len(every) > len(own) else trial
+    return trial if every == own else _trial(learn, every, bounds)

@@ -20,10 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from fastai.learner import Learner
+from fastcore.basics import uniqueify
 from fasttransform import Pipeline, Transform
 from torch import Tensor
 
-from ...base.findings import Finding, listed, noted
+from ...base.findings import Finding, listed, noted, warning
 from ...base.tensors import is_finite, plain, tensors_in
 from ..data.bad_items import MOST_ITEMS_SEARCHED
 from ...items.content import nonfinite_name, rows_of
@@ -71,20 +72,16 @@ def first_nonfinite(values: Any) -> Tensor | None:
 
 # %% ../../../../nbs/core/checks/nonfinite/bad_values.ipynb #f1a9e38f
 _QUERY = "code == 'nonfinite-input'"
-
-
-def _drop_rows_line(bad: BadValues, df: str = "df") -> str:
-    columns = list(bad.places)
-    if bad.value == "NaN":
-        return f"{df} = {df}.dropna(subset={columns})"
-    if bad.value == "inf":
-        return f"{df} = {df}[~np.isinf({df}[{columns}]).any(axis=1)]"
-    return f"{df} = {df}[np.isfinite({df}[{columns}]).all(axis=1)]"
+_DROP_ROWS = {  # for a DataFrame and its columns
+    "NaN": "{0} = {0}.dropna(subset={1})",
+    "inf": "{0} = {0}[~np.isinf({0}[{1}]).any(axis=1)]",
+    "NaN and inf": "{0} = {0}[np.isfinite({0}[{1}]).all(axis=1)]",
+}
 
 
 def _table_fix(bad: BadValues, items: Items | None, train: Table) -> str:
     rows = f"index {listed(map(repr, items.names))} and every other such row" if items else "every such row"
-    line = _drop_rows_line(bad, "test_df" if items and items.split == "test" else "df")
+    line = _DROP_ROWS[bad.value].format("test_df" if items and items.split == "test" else "df", list(bad.places))
     drop = f"{rows}, and build the loaders again: {line}"
     if bad.role == "input" and bad.value == "NaN" and train.items[list(bad.places)].isna().any().all():
         has_categorify = any(type(proc).__name__ == "Categorify" for proc in train.procs.fs)  # for the new _na column
@@ -118,9 +115,8 @@ def nonfinite_items(
     "The `nonfinite-input` finding for `items`."
     evidence = items.evidence | bad.evidence | {"problems": [bad.fact("this item")] * len(items.positions)}
     if is_everywhere and len(items.positions) >= FEWEST_FOR_ALL:
-        return Finding("nonfinite-input", "warning", bad.fact(items), evidence | {"everywhere": True}, _ALL_BAD)
-    fix = _fix(source, bad, items)
-    return Finding("nonfinite-input", "warning", bad.fact(items), evidence, fix)
+        return warning("nonfinite-input", bad.fact(items), fix=_ALL_BAD, everywhere=True, **evidence)
+    return warning("nonfinite-input", bad.fact(items), fix=_fix(source, bad, items), **evidence)
 
 # %% ../../../../nbs/core/checks/nonfinite/bad_values.ipynb #f8e29cba
 def spoilt_means(table: Table) -> dict[Hashable, float]:
@@ -132,15 +128,17 @@ def spoilt_columns(table: Table) -> Finding | None:
     "The finding for the columns that have `spoilt_means`."
     if not (means := spoilt_means(table)):
         return None
-    bad, columns = BadValues("input", "inf", list(means)), listed(map(repr, means))
-    message = f"Normalize has turned every value of column {columns} into NaN: its mean is {listed(means.values())}."
-    if any(map(math.isinf, means.values())):
-        message += "\none inf in a training row is enough for that, and the other rows are not at fault"
-        fix = f"Drop the rows that have an inf, and build the loaders again: {_drop_rows_line(bad)}"
-    else:
-        message += "\nthe training rows have no value there at all, or have both inf and -inf"
-        fix = f"Leave an empty column out of cont_names. Otherwise drop the rows with an inf: {_drop_rows_line(bad)}"
-    return Finding("nonfinite-input", "warning", message, bad.evidence | {"transform": "Normalize"}, fix)
+    columns = list(means)
+    fact = f"Normalize has turned every value of {columns} into NaN, since the mean is {listed(means.values())}."
+    note = "one inf in a training row is enough for that, and the other rows are not at fault"
+    fix = "Drop the rows that have an inf, and build the loaders again"
+    if not any(map(math.isinf, means.values())):
+        note = "the training rows have no value there at all, or have both inf and -inf"
+        fix = "Leave an empty column out of cont_names. Otherwise drop the rows with an inf"
+    fix += ": " + _DROP_ROWS["inf"].format("df", columns)
+    return warning(
+        "nonfinite-input", fact, note, fix=fix, role="input", value="inf", columns=columns, transform="Normalize"
+    )
 
 # %% ../../../../nbs/core/checks/nonfinite/bad_values.ipynb #0064cd20
 def transform_name(transform: object) -> str:
@@ -254,26 +252,17 @@ def bad_data(
     return replace(found, evidence=where | found.evidence)
 
 # %% ../../../../nbs/core/checks/nonfinite/bad_values.ipynb #704dd0dd
-def _bad_values_of(finding: Finding) -> BadValues | None:
-    "What `finding` says of values that its items hold themselves. `None` if it is about something else."
-    told = finding.evidence
-    if "problems" not in told or "role" not in told or "transform" in told:
-        return None
-    place = "channel" if "channels" in told else "column"
-    return BadValues(told["role"], told["value"], told.get(f"{place}s", ()), place)
-
-
 def combined(learn: Learner, findings: Sequence[Finding]) -> Finding:
     "One finding that names all the items in `findings`, which have one code and are about one split."
-    first, items = findings[0], items_in(findings)
+    first, items, told = findings[0], items_in(findings), [finding.evidence for finding in findings]
     if items is None or items == items_in([first]):
         return first
-    told = list(filter(None, map(_bad_values_of, findings)))
     evidence = {key: value for key, value in first.evidence.items() if key not in ("problems", "everywhere")}
-    if len(told) < len(findings) or len({bad.role for bad in told}) > 1:
+    role, place = evidence.get("role", ""), "channel" if "channels" in evidence else "column"
+    if not all("problems" in each and each.get("role") == role and "transform" not in each for each in told):
         return noted(first, f"in all: {items}", evidence=evidence | items.evidence)
-    value = told[0].value if len({bad.value for bad in told}) == 1 else "NaN and inf"
-    bad = told[0]._replace(value=value, places=list(dict.fromkeys(name for bad in told for name in bad.places)))
-    is_everywhere = all("everywhere" in finding.evidence for finding in findings[:-1])  # the last batch may be short
+    value = evidence["value"] if len({each["value"] for each in told}) == 1 else "NaN and inf"
+    bad = BadValues(role, value, uniqueify(name for each in told for name in each.get(f"{place}s", ())), place)
+    is_everywhere = all("everywhere" in each for each in told[:-1])  # the last batch may be short
     whole = nonfinite_items(split_sources(learn)[0], bad, items, is_everywhere)
     return replace(whole, severity=first.severity, evidence=evidence | whole.evidence)

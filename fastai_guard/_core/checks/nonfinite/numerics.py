@@ -7,7 +7,7 @@ __all__ = ['badness', 'bad_weights', 'fails_now', 'has_finite_gradients', 'optim
            'damaged_weights']
 
 # %% ../../../../nbs/core/checks/nonfinite/numerics.ipynb #f59a56b9
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from fastai.learner import Learner
@@ -28,18 +28,13 @@ def badness(value: Any) -> int:
     return 0 if is_finite(value) else 1 + any(bool(t.isnan().any()) for t in tensors_in(value) if can_overflow(t))
 
 
-def bad_weights(names: Sequence[str], module: str | None = None) -> Finding:
+def bad_weights(names: list[str]) -> Finding:
     "The finding for parameters or buffers that were not finite before the batch came."
-    statistics = all(name.endswith(("running_mean", "running_var")) for name in names)
-    reset = "[m.reset_running_stats() for m in learn.model.modules() if hasattr(m, 'reset_running_stats')]"
-    fix = reset if statistics else "Load weights from before the damage with learn.load(...), or build the model again."
-    return warning(
-        "nonfinite-state",
-        f"The model already holds NaN or inf in {listed(names, 3)}.",
-        fix=fix,
-        tensors=list(names),
-        module=names[0].rpartition(".")[0] if module is None else module,
-    )
+    fix = "Load weights from before the damage with learn.load(...), or build the model again."
+    if all(name.endswith(("running_mean", "running_var")) for name in names):
+        fix = "[m.reset_running_stats() for m in learn.model.modules() if hasattr(m, 'reset_running_stats')]"
+    fact = f"The model already holds NaN or inf in {listed(names, 3)}."
+    return warning("nonfinite-state", fact, fix=fix, tensors=names, module=names[0].rpartition(".")[0])
 
 # %% ../../../../nbs/core/checks/nonfinite/numerics.ipynb #646b6b26
 def _cannot_tell(learn: Learner, error: Exception) -> None:

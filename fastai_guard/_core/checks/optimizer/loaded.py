@@ -6,7 +6,7 @@
 __all__ = ['optimizer_state', 'note_weights', 'stale_slow_weights']
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #0455bc56
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...base.digests import values_digest
 from ...base.findings import Fault, Finding, Repair, counted, listed, warning
+from ...base.tensors import tensors_in
 from ..registry import Loaded, Setup, check
 from ...state import network, optimizers
 from ...state.optimizers import AnyOptimizer, Entry, groups, held, hyper_tables, notes, slow_weights
@@ -27,30 +28,20 @@ def _misfit(entry: Entry, strict: bool) -> str:
     missing = entry.pattern.keys() - entry.state.keys()
     if missing and (strict or len(missing) < len(entry.pattern)):
         return f"lacks {listed(sorted(missing))}"
-    for key, pattern in entry.pattern.items():
-        value = entry.state.get(key)
-        if (
-            isinstance(pattern, Tensor)
-            and pattern.ndim
-            and isinstance(value, Tensor)
-            and value.shape != entry.shape(key)
-        ):
+    for key, value in entry.state.items():
+        if getattr(entry.pattern.get(key), "ndim", 0) and isinstance(value, Tensor) and value.shape != entry.shape(key):
             return f"has a {key} of shape {tuple(value.shape)}, not {entry.shape(key)}"
     return ""
 
 
-def _conversions(entry: Entry, strict: bool) -> dict[str, Tensor]:
+def _conversions(entry: Entry, strict: bool) -> Iterator[tuple[str, Tensor]]:
     "The values that are right but for their type, converted."
-    converted = {}
-    for key, pattern in entry.pattern.items():
-        value = entry.state.get(key)
-        if not isinstance(pattern, Tensor):
-            continue
-        if isinstance(value, Tensor) and pattern.ndim and value.dtype != pattern.dtype:
-            converted[key] = value.to(pattern.dtype)
-        elif isinstance(value, Number) and strict:  # an older PyTorch counted steps in an int
-            converted[key] = torch.tensor(value, dtype=pattern.dtype, device=pattern.device)
-    return converted
+    for key, value in entry.state.items():
+        if isinstance(pattern := entry.pattern.get(key), Tensor):
+            if isinstance(value, Tensor) and pattern.ndim and value.dtype != pattern.dtype:
+                yield key, value.to(pattern.dtype)
+            elif isinstance(value, Number) and strict:  # an older PyTorch counted steps in an int
+                yield key, pattern.new_tensor(value)
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #c5c19dcf
 def _missing_hypers(opt: AnyOptimizer) -> dict[str, Any]:
@@ -94,7 +85,7 @@ def _repairs(learn: Learner) -> Iterator[Repair]:
     strict = isinstance(optimizers.core(opt), torch.optim.Optimizer)
     misfits = {e.param: why for e in entries if (why := _misfit(e, strict))}
     usable = {e.param: e for e in entries if e.param not in misfits}
-    conversions = {p: new for p, e in usable.items() if (new := _conversions(e, strict))}
+    conversions = {p: new for p, e in usable.items() if (new := dict(_conversions(e, strict)))}
     if not (misfits or conversions or missing):
         return
 
@@ -112,14 +103,15 @@ def _repairs(learn: Learner) -> Iterator[Repair]:
 
     name = network.namer(learn)
     lines = [f"the state of {name(p)} {why}" for p, why in misfits.items()][:3]
-    if conversions:
-        lines.append(f"of an old format or another type: {listed(sorted(set(chain(*conversions.values()))))}")
-    if missing:
-        lines.append(f"settings that are missing: {listed(missing)}")
+    if outdated := sorted(set(chain(missing, *conversions.values()))):
+        lines.append(f"missing, or of an old format or another type: {listed(outdated)}")
     kept, converted, reset = (list(map(name, each)) for each in (usable, conversions, misfits))
     outcome = f"kept the weights and the state of {counted(len(kept), 'parameter')} ({len(converted)} converted)"
-    finding = _mismatch("The optimizer's state does not fit.", *lines, kept=kept, converted=converted, reset=reset)
-    yield Repair(finding, apply, f"{outcome}, and reset that of {len(reset)}")
+    yield Repair(
+        _mismatch("The optimizer's state does not fit.", *lines, kept=kept, converted=converted, reset=reset),
+        apply,
+        f"{outcome}, and reset that of {len(reset)}",
+    )
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #d8964b94
 @check("optimizer-state-mismatch")
@@ -134,35 +126,26 @@ def optimizer_state(at: Setup | Loaded) -> Iterator[Fault]:
         yield from _repairs(at.learn)
 
 # %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #63c482a4
-def _digests(tensors: Iterable[Tensor]) -> list[object]:
-    return list(map(values_digest, tensors))
+def _digests(weights: object) -> list[object]:
+    return list(map(values_digest, tensors_in(weights)))
 
 
-def _slow_digests(opt: AnyOptimizer) -> list[object]:
-    return [opt.count, *_digests(chain(*slow_weights(opt)))]
-
-# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #48aac91b
 def note_weights(opt: AnyOptimizer) -> None:
     "Remember which weights the slow weights belong to, unless that is already known."
-    if slow_weights(opt) and notes(opt).get("slow") != (slow := _slow_digests(opt)):
+    if slow_weights(opt) and notes(opt).get("slow") != (slow := [opt.count, *_digests(slow_weights(opt))]):
         notes(opt).update({"slow": slow, "fast": _digests(held(opt))})
 
-
+# %% ../../../../nbs/core/checks/optimizer/loaded.ipynb #48aac91b
 @check("optimizer-state-mismatch", after=optimizer_state)
 def stale_slow_weights(at: Setup) -> Iterator[Fault]:
     "Slow weights that do not fit the parameters, or are older than their values."
     if not slow_weights(opt := at.learn.opt):
         return
     slow, fast = ([[(t.shape, t.dtype) for t in group] for group in side] for side in (slow_weights(opt), groups(opt)))
-    if slow != fast:
-        message = "Lookahead's slow weights do not have the shapes and types of the parameters."
-    elif notes(opt).get("slow") == _slow_digests(opt) and notes(opt)["fast"] != _digests(held(opt)):
-        message = (
-            "Lookahead's slow weights are older than the weights that were loaded or edited, and would pull them back."
+    has_stood_still = notes(opt).get("slow") == [opt.count, *_digests(slow_weights(opt))]
+    if slow != fast or (has_stood_still and notes(opt)["fast"] != _digests(held(opt))):
+        fact = "Lookahead's slow weights belong to the weights from before a load or an edit, and would undo it."
+        finding = warning("optimizer-state-mismatch", fact, fix="learn.opt.slow_weights = None", reset=["slow_weights"])
+        yield Repair(
+            finding, lambda: setattr(opt, "slow_weights", None), "reset the slow weights, and kept all other state"
         )
-    else:
-        return
-    finding = warning("optimizer-state-mismatch", message, fix="learn.opt.slow_weights = None", reset=["slow_weights"])
-    yield Repair(
-        finding, lambda: setattr(opt, "slow_weights", None), "reset the slow weights, and kept all other state"
-    )

@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['splitter_watched', 'note_built', 'split', 'optimizer_stale', 'outside_tensors_have_gradients', 'optimizer_incomplete',
-           'no_gradient', 'no_parameter_has_gradient', 'optimizer_disconnected', 'holds_no_parameter',
-           'nothing_to_step']
+           'no_gradient', 'optimizer_disconnected', 'nothing_to_step']
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #7827d928
 import inspect
@@ -23,7 +22,6 @@ from ...base.errors import Wording, calls_of, says
 from ...base.findings import Fault, Finding, Repair, counted, fatal, listed, warning
 from ...base.tensors import tensors_in
 from ...base.upstream import unpartial, unwrap
-from ..loss.kinds import data_kind
 from ..loss.last_step import graph_of, step_name
 from fastai_guard._core.checks.registry import (
     Crash,
@@ -75,9 +73,8 @@ def split(learn: Learner) -> list[list[Tensor]]:
     "The tensors in each of the groups that the splitter gives now."
     with no_draws(network.devices(learn)):
         given = L(learn.splitter(unwrap(learn.model)))
-    nested = given and isinstance(given[0], L | list | dict)
-    members = [L(group["params"] if isinstance(group, dict) else group) for group in given] if nested else [given]
-    return [[p for p in group if isinstance(p, Tensor)] for group in members]
+    members = given if given and isinstance(given[0], L | list | dict) else [given]
+    return [list(tensors_in(L(group["params"] if isinstance(group, dict) else group))) for group in members]
 
 
 def _left_out(learn: Learner) -> list[Tensor]:
@@ -88,17 +85,16 @@ def _left_out(learn: Learner) -> list[Tensor]:
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #86baaf5b
 def _regroup(learn: Learner, fresh: list[list[Tensor]], added: list[Tensor]) -> None:
     opt, old = learn.opt, groups(learn.opt)
-    gone = set(notes(opt)["built"]) - set(network.parameters(learn).values())
-    known = set(held(opt)) - gone | set(added)
-    new: list[list[Tensor]] = [[] for _ in old]
-    for n, group in enumerate(fresh):
-        new[min(n, len(new) - 1)] += [p for p in group if p in known]
-    placed = {p for group in new for p in group}
-    new = [group + [p for p in was if p in known and p not in placed] for group, was in zip(new, old, strict=True)]
+    gone = set(notes(opt)["built"]).difference(network.parameters(learn).values())
+    unplaced, new = {*held(opt), *added} - gone, [list[Tensor]() for _ in old]
+    for n, group in [*enumerate(fresh), *enumerate(old)]:  # what the splitter does not give stays in its group
+        new[min(n, len(new) - 1)] += [p for p in group if p in unplaced]
+        unplaced -= set(group)
     optimizers.set_groups(opt, new)
     optimizers.set_flags(learn, added)
-    built = [p for p in notes(opt)["built"] if p not in gone] + added
-    notes(opt).update({"built": built, "model": unwrap(learn.model)})
+    notes(opt).update(
+        {"built": [p for p in notes(opt)["built"] if p not in gone] + added, "model": unwrap(learn.model)}
+    )
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #98ea181e
 @check("optimizer-stale")
@@ -113,7 +109,7 @@ def optimizer_stale(at: Setup | FitStart) -> Iterator[Fault]:
         fresh = split(learn)
     except Exception:  # it was written for the model as it used to be; `optimizer_incomplete` reports these
         return
-    given = {p for group in fresh for p in group}
+    given = set(tensors_in(fresh))
     if added := [p for p in left_out if p in given]:
         names = list(map(network.namer(learn), added))
         count = counted(len(names), "parameter was", "parameters were")
@@ -145,13 +141,11 @@ def optimizer_incomplete(at: FirstStep | WithoutGradients) -> Iterator[Fault]:
         left_out = [p for p in left_out if p in leaves]
     if not left_out or "built" not in notes(learn.opt) or outside_tensors_have_gradients(learn):
         return
-    reached = [thing for thing, _ in walk(learn.cbs, datasets(learn))]
-    others = [opt for opt in reached if isinstance(opt, torch.optim.Optimizer | Optimizer)]
-    elsewhere = {p for opt in others for group in opt.param_groups for p in group["params"]}
+    others = [opt for opt, _ in walk(learn.cbs, datasets(learn)) if isinstance(opt, torch.optim.Optimizer | Optimizer)]
+    elsewhere = set(tensors_in([opt.param_groups for opt in others]))  # a callback's own optimizer steps these
     name = network.namer(learn)
     if names := [name(p) for p in left_out if p not in elsewhere]:
-        count = counted(len(names), "trainable parameter")
-        message = f"The splitter leaves out {count}, which will not train: {listed(names, 3)}."
+        message = f"The splitter leaves out parameters that could train, and now will not: {listed(names, 3)}."
         fix = "learn.splitter = lambda m: list(m.parameters())"
         if len(groups(learn.opt)) > 1:  # they join the first group
             first = "[p for p in m.parameters() if p not in set(rest.concat())]"
@@ -164,104 +158,91 @@ def _in_graph(value: Any) -> bool:
     return any(t.requires_grad for t in tensors_in(value))
 
 
-def _find_cut(learn: Learner) -> tuple[str, str | None]:
-    if not torch.is_grad_enabled():
-        return "gradients are switched off", None
-    if _in_graph(learn.pred):
-        return "the model's output has one, and the loss function or a callback drops it", "loss_func"
-    calls, error = run = trace(learn, learn.xb, _in_graph)
-    if error:
-        return f"the model's output has none, and {run.failure}", None
-    if calls and calls[-1].after:
-        return "the model's output has one, and a callback drops it", None
-    cuts = [c for c in calls if not c.after and (c.before or _in_graph(list(c.module.parameters())))]
-    if not (cuts := innermost(cuts)):
-        return "the output does not depend on any trainable parameter", None
-    return f"it is cut in {network.label(cuts[-1].name, cuts[-1].module)}", cuts[-1].name
+_UNCUT = "Remove the .detach(), .data, .item(), .numpy(), argmax, torch.tensor(...) or torch.no_grad() there."
+
+
+def _no_gradient(where: str, **details: Any) -> Finding:
+    return fatal("no-gradient", f"The loss has no gradient: {where}.", **details)
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #bd553ae2
-def _usual_loss(learn: Learner) -> str:
-    usual = {"classes": "CrossEntropyLossFlat()", "binary": "BCEWithLogitsLossFlat()", "numbers": "MSELossFlat()"}
-    kind = data_kind(learn)
-    return usual[kind] if kind else "a loss (CrossEntropyLossFlat() for classes, MSELossFlat() for quantities)"
-
-
-def _gradient_fix(learn: Learner, module: str | None) -> str:
-    if not torch.is_grad_enabled():
-        return "torch.set_grad_enabled(True)  # and call fit outside torch.no_grad()"
-    if module == "loss_func" and getattr(unpartial(learn.loss_func), "__module__", "") == "fastai.metrics":
-        return f"That is a metric: pass it as metrics=..., and use {_usual_loss(learn)} as loss_func."
-    if module is None and not _in_graph(learn.pred):
-        return ""
-    return "Remove the .detach(), .data, .item(), .numpy(), argmax, torch.tensor(...) or torch.no_grad() there."
+def _cut_in_model(learn: Learner) -> Finding:
+    calls, error = run = trace(learn, learn.xb, _in_graph)
+    if error:
+        return _no_gradient(f"the model's output has none, and {run.failure}")
+    if calls and calls[-1].after:
+        return _no_gradient("the model's output has one, and a callback drops it")
+    if cuts := innermost([c for c in calls if not c.after and (c.before or _in_graph([*c.module.parameters()]))]):
+        name, module, *_ = cuts[-1]
+        return _no_gradient(f"it is cut in {network.label(name, module)}", fix=_UNCUT, module=name)
+    return _no_gradient("the output does not depend on any trainable parameter")
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #02f5232f
 @check("no-gradient")
 def no_gradient(at: FirstLoss | DetachedLoss) -> Iterator[Fault]:
     "The loss has no gradient, though there is something to train."
     learn = at.learn
-    if not learn.loss_grad.requires_grad and not any(all_frozen(at)):
-        where, module = _find_cut(learn)
-        fix = _gradient_fix(learn, module)
-        evidence = {} if module is None else {"module": module}
-        yield fatal("no-gradient", f"The loss has no gradient: {where}.", fix=fix, **evidence)
+    if learn.loss_grad.requires_grad or any(all_frozen(at)):
+        return
+    if not torch.is_grad_enabled():
+        yield _no_gradient(
+            "gradients are switched off", fix="torch.set_grad_enabled(True)  # and call fit outside torch.no_grad()"
+        )
+    elif _in_graph(learn.pred):
+        fix = _UNCUT
+        if getattr(unpartial(learn.loss_func), "__module__", "") == "fastai.metrics":
+            fix = (
+                "That is a metric: pass it as metrics=..., and use a loss as loss_func: CrossEntropyLossFlat() for "
+                "classes, BCEWithLogitsLossFlat() for several labels, MSELossFlat() for quantities."
+            )
+        yield _no_gradient(
+            "the model's output has one, and the loss function or a callback drops it", fix=fix, module="loss_func"
+        )
+    else:
+        yield _cut_in_model(learn)
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #d654e27b
-def _not_parameters(given: Any) -> Finding:
-    "The finding for a splitter that gave `given`, in which there is no parameter."
-    kinds = sorted({type(item).__name__ for item in L(given)}) or ["nothing"]
-    why = f"the splitter returns {listed(kinds)}, where it should return lists of parameters"
-    return _disconnected(why, "splitter")
+def _disconnected(why: str, cause: str, fix: str = "learn.splitter = lambda m: list(m.parameters()); ") -> Finding:
+    fact = "Nothing in the optimizer gets a gradient, so nothing would learn."
+    return fatal("optimizer-disconnected", fact, why, fix=f"{fix}learn.create_opt()", cause=cause)
+
+
+_NOT_PARAMETERS = "the splitter must return lists of parameters, and not modules, generators or empty lists", "splitter"
 
 
 def _built_again(opt: torch.optim.Optimizer) -> str:
     "Code for an `opt_func` that builds an optimizer of the kind of `opt`, with its settings."
     taken = inspect.signature(type(opt)).parameters
-    changed = {k: v for k, v in opt.defaults.items() if k != "lr" and k in taken and v != taken[k].default}
-    return f"partial(OptimWrapper, opt=type(learn.opt_func.opt){''.join(f', {k}={v!r}' for k, v in changed.items())})"
-
-# %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #74028cfb
-def _disconnected(why: str, cause: str, fix: str = "") -> Finding:
-    fix = fix or "learn.splitter = lambda m: list(m.parameters()); learn.create_opt()"
-    message = f"Nothing in the optimizer gets a gradient, so nothing would learn.\n{why}"
-    return fatal("optimizer-disconnected", message, fix=fix, cause=cause)
+    changed = [f", {k}={v!r}" for k, v in opt.defaults.items() if k != "lr" and k in taken and v != taken[k].default]
+    return f"learn.opt_func = partial(OptimWrapper, opt=type(learn.opt_func.opt){''.join(changed)}); "
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #089ec05f
-def no_parameter_has_gradient(learn: Learner) -> Finding:
-    "The finding for an optimizer that gets no gradient, with the reason."
-    opt, built = learn.opt, "built" in notes(learn.opt)
+def _why_disconnected(learn: Learner) -> Finding:
+    opt = learn.opt
     if not held(opt):
-        return _not_parameters([item for group in opt.param_lists for item in group])
+        return _disconnected(*_NOT_PARAMETERS)
     if not set(held(opt)).isdisjoint(network.parameters(learn).values()):
         return _disconnected("its parameters are frozen, or the loss does not depend on them", "unused")
-    if built and notes(opt)["model"] is not unwrap(learn.model):
-        return _disconnected("it was built for a model that has since been replaced", "replaced", "learn.create_opt()")
-    if built:
-        return _disconnected("the splitter returns copies of the parameters, not the parameters themselves", "copies")
-    fix = "learn.create_opt()"
-    if isinstance(learn.opt_func, OptimWrapper):  # a ready-made one, which create_opt would only take again
-        fix = f"learn.opt_func = {_built_again(learn.opt_func.opt)}; {fix}"
-    return _disconnected("it holds copies of the parameters, or those of a model that was replaced", "copies", fix)
-
-
-@check("optimizer-disconnected")
-def optimizer_disconnected(at: FirstStep) -> Iterator[Fault]:
-    "Nothing in the optimizer has received a gradient."
-    learn = at.learn
-    own = set(network.parameters(learn).values())
-    fed = any(p in own and p.requires_grad and p.grad is not None for p in held(learn.opt))
-    if not fed and not outside_tensors_have_gradients(learn):
-        yield no_parameter_has_gradient(learn)
+    if "built" not in notes(opt):  # create_opt would only take a ready-made one again
+        fix = _built_again(learn.opt_func.opt) if isinstance(learn.opt_func, OptimWrapper) else ""
+        return _disconnected("it holds copies of the parameters, or those of a model that was replaced", "copies", fix)
+    if notes(opt)["model"] is not unwrap(learn.model):
+        return _disconnected("it was built for a model that has since been replaced", "replaced", "")
+    return _disconnected("the splitter returns copies of the parameters, not the parameters themselves", "copies")
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #a44f726e
 @check("optimizer-disconnected")
-def holds_no_parameter(at: WithoutGradients) -> Iterator[Fault]:
-    "The optimizer holds none of the model's parameters."
-    if isinstance(at.learn.opt, torch.optim.Optimizer):  # without OptimWrapper, which is a fault of its own
-        return
-    params = network.parameters(at.learn).values()
-    if set(held(at.learn.opt)).isdisjoint(params) and any(p.requires_grad for p in at.learn.model.parameters()):
-        yield no_parameter_has_gradient(at.learn)
+def optimizer_disconnected(at: FirstStep | WithoutGradients) -> Iterator[Fault]:
+    "Nothing in the optimizer receives a gradient."
+    learn = at.learn
+    own = set(held(learn.opt)).intersection(network.parameters(learn).values())
+    if isinstance(at, FirstStep):
+        is_fine = any(p.requires_grad and p.grad is not None for p in own) or outside_tensors_have_gradients(learn)
+    else:
+        is_fine = (
+            bool(own) or isinstance(learn.opt, torch.optim.Optimizer) or not _in_graph([*learn.model.parameters()])
+        )
+    if not is_fine:
+        yield _why_disconnected(learn)
 
 # %% ../../../../nbs/core/checks/optimizer/wiring.ipynb #47f1d138
 @check("all-frozen", "optimizer-disconnected")
@@ -269,10 +250,10 @@ def nothing_to_step(at: Crash) -> Iterator[Fault]:
     "A loss scaler has found no gradient, or `create_opt` has failed because of the model or the splitter."
     learn = at.learn
     if says(at.error, Wording.NO_INF_CHECKS):
-        yield no_parameter_has_gradient(learn)
+        yield _why_disconnected(learn)
     if at.stage != "optimizer":
         return
     if frozen := list(all_frozen(WithoutBatch(learn))):
         yield from frozen
     elif not calls_of(unpartial(learn.splitter), at.error) and not any(split(learn)):
-        yield _not_parameters(learn.splitter(learn.model))
+        yield _disconnected(*_NOT_PARAMETERS)

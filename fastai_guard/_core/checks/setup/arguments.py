@@ -4,11 +4,10 @@
 
 # %% auto #0
 __all__ = ['bad_argument', 'unusable_optimizer', 'setting_not_in_optimizer', 'unusable_loss', 'number_of_inputs',
-           'epochs_not_whole', 'unusable_rate', 'cannot_mix', 'loss_without_reduction']
+           'epochs_not_whole', 'unusable_rate', 'cannot_mix']
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #a2e98630
 import inspect
-import re
 from collections.abc import Iterator
 from numbers import Real
 from textwrap import shorten
@@ -16,7 +15,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fastai.callback.core import Callback
 from fastai.callback.mixup import CutMix, MixHandler, MixUp
 from fastai.learner import Learner
 from fastai.losses import BCELossFlat, L1LossFlat, MSELossFlat
@@ -28,15 +26,15 @@ from torch import Tensor, nn
 
 from ...base.errors import Wording, calls_of, error_text, failed_callback, is_refused_call, says
 from ...base.findings import Finding, counted, fatal, listed
-from ...base.tensors import tensors_in
+from ...base.tensors import n_values, tensors_in
 from ...base.upstream import OPTIMIZER_FLAGS, unpartial, unwrap
 from ..crashes.scene import is_in_loss
 from ..loss.kinds import data_kind, loss_kind, loss_label
 from ..optimizer.wiring import split
 from ..registry import Crash, check
 from ...fit.replay import Batch, replay
-from ...fit.wrapping import Call
 from ...state import network
+from ...state.optimizers import groups
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #adffd119
 def bad_argument(at: Crash, argument: str, fact: str, fix: str) -> Finding:
@@ -44,49 +42,44 @@ def bad_argument(at: Crash, argument: str, fact: str, fix: str) -> Finding:
     return fatal("argument-mismatch", fact, error_text(at.error), fix=fix, argument=argument)
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #a0dfa5c3
-def _opt_func_problem(learn: Learner) -> tuple[str, str] | None:
+def _usable_opt_func(learn: Learner) -> str:
+    "Code for an `opt_func` that does what the learner's was meant to. Empty if fastai can use that one."
     given, maker = learn.opt_func, unpartial(learn.opt_func)
     if isinstance(given, torch.optim.Optimizer):
-        return f"a ready-made PyTorch {type(given).__name__}", "OptimWrapper(opt=learn.opt_func)"
-    if isinstance(maker, type) and issubclass(maker, torch.optim.Optimizer):
-        name = (
-            f"torch.optim.{maker.__name__}" if given is getattr(torch.optim, maker.__name__, None) else "learn.opt_func"
-        )
-        return f"PyTorch's {maker.__name__}", f"partial(OptimWrapper, opt={name})"
-    states = learn.opt.state.values() if isinstance(learn.opt, torch.optim.Optimizer) else ()
-    if any(flag in state for state in states for flag in OPTIMIZER_FLAGS):  # so `create_opt` has built it
-        return (
-            f"a function that builds PyTorch's {type(learn.opt).__name__}",
-            "partial(OptimWrapper, opt=learn.opt_func)",
-        )
+        return "OptimWrapper(opt=learn.opt_func)"
     if not callable(given) and not isinstance(given, OptimWrapper):
-        known = {name.lower(): name for name in ("SGD", "RMSProp", "Adam", "RAdam", "ranger")}
-        return f"a {type(given).__name__}", known.get(str(given).lower(), "Adam")
-    return None
+        return (
+            first(name for name in ("SGD", "RMSProp", "RAdam", "ranger") if name.lower() == str(given).lower())
+            or "Adam"
+        )
+    if isinstance(maker, type) and issubclass(maker, torch.optim.Optimizer):
+        name = f"torch.optim.{maker.__name__}" if given in vars(torch.optim).values() else "learn.opt_func"
+        return f"partial(OptimWrapper, opt={name})"
+    states = learn.opt.state.values() if isinstance(learn.opt, torch.optim.Optimizer) else ()
+    is_built_by_fastai = any(flag in state for state in states for flag in OPTIMIZER_FLAGS)
+    return "partial(OptimWrapper, opt=learn.opt_func)" if is_built_by_fastai else ""
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #96f45f5e
 @check("argument-mismatch")
 def unusable_optimizer(at: Crash) -> Iterator[Finding]:
     "An optimizer of PyTorch's without `OptimWrapper`, or an `opt_func` that builds none."
-    learn, problem = at.learn, _opt_func_problem(at.learn)
-    is_bare = isinstance(learn.opt, torch.optim.Optimizer) and not hasattr(learn.opt, "set_hyper")
-    if problem and (at.stage == "optimizer" or is_bare):
-        fact = f"opt_func is {problem[0]}, which fastai cannot use as it is."
-        yield bad_argument(at, "opt_func", fact, f"learn.opt_func = {problem[1]}; learn.create_opt()")
+    is_bare = isinstance(at.learn.opt, torch.optim.Optimizer) and not hasattr(at.learn.opt, "set_hyper")
+    if (usable := _usable_opt_func(at.learn)) and (at.stage == "optimizer" or is_bare):
+        fact = "fastai cannot use this opt_func: it takes its own optimizers, and PyTorch's in an OptimWrapper."
+        yield bad_argument(at, "opt_func", fact, f"learn.opt_func = {usable}; learn.create_opt()")
     elif is_bare:
-        fact = f"learn.opt is PyTorch's {type(learn.opt).__name__}, which fastai cannot use as it is."
+        fact = f"learn.opt is PyTorch's {type(at.learn.opt).__name__}, which fastai cannot use as it is."
         yield bad_argument(at, "opt_func", fact, "learn.opt = OptimWrapper(opt=learn.opt)")
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #56f16144
 @check("argument-mismatch")
 def setting_not_in_optimizer(at: Crash) -> Iterator[Finding]:
     "A schedule or an argument for a setting that the optimizer does not have."
-    calls = calls_of(OptimWrapper.set_hyper, at.error)
-    if isinstance(at.error, KeyError) and calls and isinstance(opt := calls[-1]["self"], OptimWrapper):
-        name, setting = type(opt.opt).__name__, calls[-1]["k"]
-        fixes = {"mom": "Use learn.fit_flat_cos(...), which schedules only the rate.", "wd": "Leave out wd."}
-        fact = f"{at.call.method} sets {setting!r}, and PyTorch's {name} has no such setting."
-        yield bad_argument(at, "opt_func", fact, fixes.get(setting, ""))
+    for call in calls_of(OptimWrapper.set_hyper, at.error)[-1:]:
+        if isinstance(at.error, KeyError) and isinstance(call["self"], OptimWrapper):
+            fixes = {"mom": "Use learn.fit_flat_cos(...), which schedules only the rate.", "wd": "Leave out wd."}
+            fact = f"{at.call.method} sets {call['k']!r}, which {type(call['self'].opt).__name__} does not have."
+            yield bad_argument(at, "opt_func", fact, fixes.get(call["k"], ""))
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #cdc98c62
 @check("argument-mismatch")
@@ -104,10 +97,12 @@ def unusable_loss(at: Crash) -> Iterator[Finding]:
         fact = f"loss_func is {loss.__name__} itself, which builds a loss. It needs parentheses."
         yield bad_argument(at, "loss_func", fact, f"learn.loss_func = learn.loss_func()  # {loss.__name__}()")
     elif not callable(loss):
-        fix = "learn.loss_func = learn.dls.train_ds.loss_func  # fastai's choice for this data"
-        yield bad_argument(
-            at, "loss_func", f"loss_func is {loss!r}, not a function.", fix if data_kind(at.learn) else ""
-        )
+        fix = "learn.loss_func = learn.dls.train_ds.loss_func  # fastai's choice" if data_kind(at.learn) else ""
+        yield bad_argument(at, "loss_func", f"loss_func is {loss!r}, not a function.", fix)
+    elif says(at.error, Wording.NO_REDUCTION_ARGUMENT) and loss != at.learn.loss_func:
+        fact = "MixUp and CutMix ask the loss for each row's value with reduction='none', which it does not take."
+        fix = "Give your loss an argument reduction='mean', and return each row's loss if it is 'none'."
+        yield bad_argument(at, "loss_func", fact, fix)
     elif says(at.error, Wording.LOSS_NOT_A_TENSOR):
         fact = f"The loss function returns a {type(at.learn.loss_grad).__name__}, not a tensor."
         yield bad_argument(at, "loss_func", fact, "Make it return one tensor, without .item() or .numpy().")
@@ -122,8 +117,9 @@ def number_of_inputs(at: Crash) -> Iterator[Finding]:
     try:
         signature.bind(*learn.xb)
     except TypeError:
-        inputs, names = counted(len(learn.xb), "input"), listed(signature.parameters)
-        fact = f"Each batch has {inputs}, and the model's forward takes ({names})."
+        fact = (
+            f"Each batch has {counted(len(learn.xb), 'input')}, and the model takes ({listed(signature.parameters)})."
+        )
         fix = "Give forward one argument for each input, or set n_inp to the number of inputs where the data is built."
         if isinstance(learn.dl.dataset, Tabular):
             fix = "Write the model's forward as forward(self, x_cat, x_cont): a table gives both."
@@ -142,33 +138,26 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) or getattr(value, "shape", None) == ()
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #2b388429
-def _is_sweep_result(value: object) -> bool:
-    return type(value).__name__ == "SuggestedLRs"  # fastai makes this class afresh in each call of lr_find
-
-# %% ../../../../nbs/core/checks/setup/arguments.ipynb #32c69370
-def _count_problem(call: Call, name: str, rate: object) -> tuple[str, str]:
-    value = call.arguments[name]
-    fact = f"{call.method} got {value!r} as {name}, which must be a whole number."
-    if isinstance(value, Real | str) and re.fullmatch(r"[1-9]\d*(\.0)?", str(value)):
-        return fact, f"Pass {name}={int(float(value))}"
-    is_rate = isinstance(value, slice) or _is_sweep_result(value) or (isinstance(value, float) and 0 < value < 1)
-    if not is_rate or name not in ("n_epoch", "epochs"):
-        return fact, ""
-    code = f"result.{value._fields[0]}" if _is_sweep_result(value) and value else repr(value)
-    if _is_count(rate):
-        fix = f"learn.{call.method}({rate}, {code})  # and any other arguments, as before"
-        return f"{fact}\nthe epochs come first, and the learning rate second", fix
-    return fact, f"learn.{call.method}(1, {code})  # the epochs, the learning rate, and any other arguments as before"
+def _suggestion(value: Any) -> str:
+    "If `value` is the whole result of `lr_find`, the code for one rate in it."
+    if type(value).__name__ != "SuggestedLRs":  # fastai makes this class afresh in each call
+        return ""
+    return f"result.{value._fields[0]}" if value else "learn.lr_find().valley"
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #9738dbdf
 @check("argument-mismatch")
 def epochs_not_whole(at: Crash) -> Iterator[Finding]:
     "A rate, or something else that is no whole number, as the number of epochs."
     given = at.call.arguments
-    names = [name for name in _COUNTS if name in given and not _is_count(given[name])]
-    if names and isinstance(at.error, TypeError) and at.stage in ("arguments", "between"):
-        rate = first(given[name] for name in _RATES if name in given)
-        yield bad_argument(at, names[0], *_count_problem(at.call, names[0], rate))
+    name = first(name for name in _COUNTS if not _is_count(given.get(name, 1)))
+    if name and isinstance(at.error, TypeError) and at.stage in ("arguments", "between"):
+        value, fix = given[name], f"Pass a whole number as {name}, with no quotes and no decimal point."
+        is_rate = isinstance(value, slice) or _suggestion(value) or (isinstance(value, float) and 0 < value < 1)
+        if is_rate and name in ("n_epoch", "epochs"):
+            epochs = first(filter(_is_count, map(given.get, _RATES))) or 1
+            code = f"learn.{at.call.method}({epochs}, {_suggestion(value) or value})"
+            fix = f"{code}  # first the epochs, then the learning rate, then any other arguments as before"
+        yield bad_argument(at, name, f"{at.call.method} got {value!r} as {name}, which must be a whole number.", fix)
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #c9477f1f
 def _parts(rate: Any) -> list[Any]:
@@ -176,55 +165,47 @@ def _parts(rate: Any) -> list[Any]:
         return [rate.stop] if rate.start is None else [rate.start, rate.stop]
     return list(rate) if is_listy(rate) or getattr(rate, "ndim", 0) else [rate]
 
-
-def _is_usable(rate: object, name: str, n_groups: int) -> bool:
-    if name == "base_lr":
-        return _is_number(rate)
-    parts = _parts(rate)
-    return all(map(_is_number, parts)) and (isinstance(rate, slice) or len(parts) in (1, n_groups))
-
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #1b61bbe6
-def _rate_problem(name: str, rate: Any, n_groups: int) -> tuple[str, str]:
+def _rate_problem(name: str, rate: Any, n_groups: int) -> tuple[str, str] | None:
+    "What is wrong with `rate`, and the fix. `None` if fastai can use it."
     parts = _parts(rate)
-    if results := [value for value in (rate, *parts) if _is_sweep_result(value)]:
-        fact, result = f"{name} is the whole result of lr_find, not one of its rates.", results[0]
-        if not result:
-            return fact, "Run lr_find with its default suggest_funcs, and pass result.valley"
-        return fact, f"Pass one rate from it: result.{result._fields[0]}, which is {result[0]:.3g}"
-    if parts and all(map(_is_number, parts)):
-        if name == "base_lr":
-            return f"fine_tune takes one number as base_lr, and got {rate!r}.", f"Pass base_lr={max(parts):g}"
-        fact = f"{name} has {len(parts)} rates, and the optimizer has {counted(n_groups, 'parameter group')}."
-        return (
-            fact,
-            f"Pass {name}={min(parts):g}" if n_groups == 1 else f"Pass {name}=slice({parts[0]:g}, {parts[-1]:g})",
-        )
-    fact = f"{name} is {shorten(repr(rate), 80)}, which is not a learning rate."
+    are_numbers = parts and all(map(_is_number, parts))
+    fits_groups = are_numbers and (isinstance(rate, slice) or len(parts) in (1, n_groups))
+    if _is_number(rate) or (fits_groups and name != "base_lr"):
+        return None
+    if suggestion := max(map(_suggestion, [rate, *parts])):
+        return "the whole result of lr_find, not one of its rates", f"Pass one rate from it: {suggestion}"
+    if are_numbers and name == "base_lr":
+        return "but fine_tune takes one number", f"Pass base_lr={max(parts):g}"
+    if are_numbers:
+        better = min(parts) if n_groups == 1 else f"slice({parts[0]:g}, {parts[-1]:g})"
+        return f"but the optimizer has {counted(n_groups, 'parameter group')}", f"Pass {name}={better}"
     if isinstance(rate, str):
-        return f"{fact}\nit is text, not a number", f"Pass {name}=float({rate!r})"
-    are_callbacks = parts and all(isinstance(part, Callback) for part in parts)
-    return fact, "Pass callbacks by name: cbs=..." if are_callbacks else ""
+        return "which is text, not a number", f"Pass {name}=float({rate!r})"
+    return "which is not a learning rate", "Pass a number there, and pass callbacks by name: cbs=..."
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #3723eff1
 @check("argument-mismatch")
 def unusable_rate(at: Crash) -> Iterator[Finding]:
     "A sweep's whole result, or something else that is no rate, as the learning rate."
+    learn = at.learn
     given = {name: rate for name in _RATES if (rate := at.call.arguments.get(name)) is not None}
     if not given and at.call.method != "fine_tune":
-        given = {"learn.lr": at.learn.lr}
-    sets_rate = calls_of(Optimizer.set_hyper, at.error)
-    has_groups = hasattr(at.learn.opt, "param_lists") and at.stage != "optimizer"
-    n_groups = len(at.learn.opt.param_lists) if has_groups else len(split(at.learn)) if sets_rate else 0
+        given = {"learn.lr": learn.lr}
+    if at.stage == "optimizer":
+        n_groups = len(split(learn)) if calls_of(Optimizer.set_hyper, at.error) else 0
+    else:
+        n_groups = len(groups(learn.opt))
     for name, rate in given.items():
-        if n_groups and not _is_usable(rate, name, n_groups):
-            yield bad_argument(at, name, *_rate_problem(name, rate, n_groups))
+        if n_groups and (problem := _rate_problem(name, rate, n_groups)):
+            yield bad_argument(at, name, f"{name} is {shorten(repr(rate), 80)}, {problem[0]}.", problem[1])
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #c77f258d
 def _has_score_for_each_class(learn: Learner) -> bool:
     "Whether the model gives several scores for each target, which makes the targets class numbers."
     if (run := replay(learn, Batch(learn.xb, learn.yb), "pred")).error:
         raise run.error  # the registry says that the check could not look
-    return isinstance(run.pred, Tensor) and isinstance(learn.y, Tensor) and run.pred.numel() > learn.y.numel()
+    return n_values(tensors_in(run.pred)) > n_values(tensors_in(learn.yb))
 
 
 def _y_int_fix(learn: Learner) -> str:
@@ -240,44 +221,24 @@ def _y_int_fix(learn: Learner) -> str:
     return "Set y_int = True on your loss, and let it take reduction='none', for which it returns each row's loss."
 
 # %% ../../../../nbs/core/checks/setup/arguments.ipynb #4228cfae
-def _cannot_mix(learn: Learner, cb: MixHandler) -> tuple[str, str] | None:
-    "The fact and the fix, if `cb` cannot mix the present batch."
-    name, leave_out = type(cb).__name__, f"learn.remove_cb({type(cb).__name__})  # or leave it out of cbs"
-    if isinstance(cb, CutMix) and isinstance(learn.x, Tensor) and learn.x.ndim != 4:
-        return f"{name} cuts patches out of images, and the inputs have the shape {tuple(learn.x.shape)}.", leave_out
-    if isinstance(cb, MixUp) and any(t.dtype in (torch.int32, torch.int64) for t in tensors_in(learn.xb)):
-        return f"{name} cannot blend inputs that are integers, such as tokens or categories.", leave_out
-    if not cb.stack_y and any(not y.is_floating_point() for y in tensors_in(learn.yb)):
-        fact = f"{name} cannot blend targets that are integers, and {loss_label(learn)} does not have y_int=True."
-        return fact, _y_int_fix(learn)
-    return None
-
-# %% ../../../../nbs/core/checks/setup/arguments.ipynb #82382275
 @check("argument-mismatch")
 def cannot_mix(at: Crash) -> Iterator[Finding]:
     "A crash while MixUp or CutMix was mixing a batch."
-    call = failed_callback(at.error)
-    if not (call and isinstance(call.cb, MixHandler) and call.event == "before_batch"):
+    learn, (cb, event) = at.learn, failed_callback(at.error) or (None, "")
+    if not isinstance(cb, MixHandler) or event != "before_batch":
         return
-    mixers = [cb for cb in at.learn.cbs if isinstance(cb, MixHandler)]
-    if any(vars(cb).get("stack_y") for cb in mixers if cb is not call.cb):
-        names = listed(type(cb).__name__ for cb in mixers)
-        fact = f"The fit has {len(mixers)} callbacks that mix batches ({names}), and only one can work at a time."
-        extra = "[cb for cb in learn.cbs if isinstance(cb, MixHandler)][1:]"
-        yield bad_argument(
-            at, "cbs", fact, f"learn.remove_cbs({extra})  # if the learner has one, pass no other to fit"
-        )
-    elif found := _cannot_mix(at.learn, call.cb):
-        yield bad_argument(at, "cbs", *found)
-
-# %% ../../../../nbs/core/checks/setup/arguments.ipynb #7d52a635
-@check("argument-mismatch")
-def loss_without_reduction(at: Crash) -> Iterator[Finding]:
-    "A loss that has `y_int`, and cannot give MixUp the loss of each row."
-    mixer = getattr(at.learn.loss_func, "__self__", None)
-    if isinstance(mixer, MixHandler) and is_in_loss(at) and says(at.error, Wording.NO_REDUCTION_ARGUMENT):
-        fact = (
-            f"{type(mixer).__name__} asks the loss for each row's value with reduction='none', which it does not take."
-        )
-        fix = "Give your loss an argument reduction='mean', and return each row's loss if it is 'none'."
-        yield bad_argument(at, "loss_func", fact, fix)
+    name = type(cb).__name__
+    fix = f"learn.remove_cb({name})  # or leave it out of cbs"
+    if any(vars(other).get("stack_y") for other in learn.cbs if other is not cb):
+        fact = f"{name} is the second callback that mixes batches, and only one can work at a time."
+        fix = "learn.remove_cbs([cb for cb in learn.cbs if isinstance(cb, MixHandler)][1:])  # and pass no other to fit"
+    elif isinstance(cb, CutMix) and isinstance(learn.x, Tensor) and learn.x.ndim != 4:
+        fact = f"{name} cuts patches out of images, and the inputs have the shape {tuple(learn.x.shape)}."
+    elif isinstance(cb, MixUp) and any(t.dtype in (torch.int32, torch.int64) for t in tensors_in(learn.xb)):
+        fact = f"{name} cannot blend inputs that are integers, such as tokens or categories."
+    elif not cb.stack_y and not all(map(torch.is_floating_point, tensors_in(learn.yb))):
+        fact = f"{name} cannot blend targets that are integers, and {loss_label(learn)} does not have y_int=True."
+        fix = _y_int_fix(learn)
+    else:
+        return
+    yield bad_argument(at, "cbs", fact, fix)

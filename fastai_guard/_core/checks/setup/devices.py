@@ -6,16 +6,17 @@
 __all__ = ['model_parts', 'optimizer_device', 'state_left_on_host', 'no_float64', 'pulled_to_cpu']
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #3c088612
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from operator import setitem
 
 import torch
 from fastai.learner import Learner
+from fastcore.basics import uniqueify
 from torch import nn
 
-from ...base.errors import Wording, error_text, failed_callback, says
-from ...base.findings import Fault, Finding, Repair, counted, fatal, listed, warning
+from ...base.errors import Wording, error_text, says
+from ...base.findings import Fault, Finding, Repair, fatal, listed
 from ...base.tensors import has_values
 from ...base.upstream import buffer_table
 from ..loss.kinds import option_code
@@ -24,13 +25,13 @@ from ...state import network
 from ...state.optimizers import Move, held, misplaced_state
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #8cf87843
-def _route(moves: list[Move]) -> dict[str, str]:
-    sources, targets = {str(move.tensor.device) for move in moves}, {str(move.device) for move in moves}
-    return {"from": listed(sorted(sources)), "to": listed(sorted(targets))}
-
-
-def _making(moves: list[Move]) -> Callable[[], object]:
-    return lambda: [move.apply() for move in moves]
+def _moving(code: str, moves: list[Move], what: str, key: str, fix: str) -> Iterator[Repair]:
+    if names := uniqueify(move.name for move in moves):
+        source = listed(sorted({str(move.tensor.device) for move in moves}))
+        target = listed(sorted({str(move.device) for move in moves}))
+        fact = f"{what} on {source} that it needs on {target}: {listed(names)}."
+        finding = Finding(code, "warning", fact, {key: names, "from": source, "to": target}, fix)
+        yield Repair(finding, lambda: [move.apply() for move in moves], f"moved them to {target}")
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #b1816fa7
 def _is_too_soon(at: Moment) -> bool:
@@ -44,9 +45,8 @@ def _only_device(module: nn.Module, recurse: bool) -> torch.device | None:
 
 def _stray_buffers(learn: Learner, home: torch.device | None) -> Iterator[Move]:
     for prefix, module in network.modules(learn).items():
-        table = buffer_table(module)
-        target = home or (_only_device(module, recurse=False) if any(t is not None for t in table.values()) else None)
-        for name, buffer in table.items():
+        for name, buffer in (table := buffer_table(module)).items():
+            target = home or _only_device(module, recurse=False)
             if target and buffer is not None and has_values(buffer) and buffer.device != target:
                 yield Move(f"{prefix}.{name}".lstrip("."), buffer, target, partial(setitem, table, name))
 
@@ -62,17 +62,9 @@ def model_parts(at: FitStart | Loaded) -> Iterator[Fault]:
     for name, p in loss.named_parameters("loss_func"):
         if home and p.device != home:
             moves.append(Move(name, p, home, lambda _: loss.to(home)))  # the optimizer needs the same parameter
-    if moves:
-        names, route = [move.name for move in moves], _route(moves)
-        owners = dict.fromkeys("learn.loss_func" if name.startswith("loss_func.") else "learn.model" for name in names)
-        fix = (
-            "; ".join(f"{owner}.to('{home}')" for owner in owners)
-            if home
-            else "Move each buffer to its own module's device."
-        )
-        fact = f"The model's parameters are on {route['to']}, but these are on {route['from']}: {listed(names)}."
-        finding = warning("device-mismatch", fact, fix=fix, tensors=names, **route)
-        yield Repair(finding, _making(moves), f"moved them to {route['to']}")
+    owners = uniqueify("learn.loss_func" if move.name.startswith("loss_func.") else "learn.model" for move in moves)
+    fix = "; ".join(f"{owner}.to('{home}')" for owner in owners) if home else "Move each buffer to its module's device."
+    yield from _moving("device-mismatch", moves, "The model has tensors", "tensors", fix)
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #9b83b1d3
 @check("optimizer-state-device", after=model_parts)
@@ -84,22 +76,15 @@ def optimizer_device(at: FitStart | Loaded | Inspection) -> Iterator[Fault]:
     for p in held(at.learn.opt):
         if p.is_leaf and p.grad is not None and p.grad.device != p.device:
             moves.append(Move("grad", p.grad, p.device, partial(setattr, p, "grad")))
-    if moves:
-        keys, route, count = (
-            list(dict.fromkeys(move.name for move in moves)),
-            _route(moves),
-            counted(len(moves), "tensor"),
-        )
-        fact = f"The optimizer has {count} on {route['from']} that it needs on {route['to']}: {listed(keys)}."
-        fix = "learn.zero_grad(); learn.create_opt()  # starts a fresh optimizer; GuardCB(repair=True) keeps its state"
-        yield Repair(warning("optimizer-state-device", fact, fix=fix, keys=keys, **route), _making(moves), "moved them")
+    fix = "learn.zero_grad(); learn.create_opt()  # starts a fresh optimizer; GuardCB(repair=True) keeps its state"
+    yield from _moving("optimizer-state-device", moves, "The optimizer has state", "keys", fix)
 
 # %% ../../../../nbs/core/checks/setup/devices.ipynb #4d2caa79
 @check("optimizer-state-device")
 def state_left_on_host(at: Crash) -> Iterator[Finding]:
     "A step that has failed on state which the guard had left where it was."
     if at.stage == "step" and says(at.error, Wording.DEVICES) and (moves := misplaced_state(at.learn.opt, guess=True)):
-        keys = list(dict.fromkeys(move.name for move in moves))
+        keys = uniqueify(move.name for move in moves)
         fact = f"The optimizer's step failed, and its {listed(keys)} is on the CPU, away from the parameters."
         note = "the guard could not tell whether this optimizer keeps it there on purpose, and did not move it"
         fix = "learn.zero_grad(); learn.create_opt()  # starts a fresh optimizer"
@@ -110,9 +95,7 @@ def state_left_on_host(at: Crash) -> Iterator[Finding]:
 def no_float64(at: Crash) -> Iterator[Finding]:
     "A float64 tensor on its way to MPS."
     if says(at.error, Wording.NO_FLOAT64):
-        fix = "Use .float() where that tensor is made, and not .double()"
-        if at.stage == "between" and not failed_callback(at.error):
-            fix = "Convert the inputs and the targets in the dataset: x.float(), or x.astype('float32') in NumPy"
+        fix = "Convert it where it is made, often in the dataset: x.float(), or x.astype('float32') in NumPy"
         if doubles := [name for name, t in network.weights(at.learn).items() if t.dtype == torch.float64]:
             fix = "learn.model.float()"
             if doubles[0].startswith("loss_func."):

@@ -15,7 +15,6 @@ from ...checks.loss.calls import Listener
 from ...checks.metrics.early import try_metrics
 from ...checks.metrics.mismatch import Scored, own_metrics
 from ...checks.metrics.trackers import ShortRow, Tracked, Tracking, trackers_of, without_validation
-from ...checks.registry import Moment
 from ...fit.context import Fit
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.replay import Batch
@@ -94,13 +93,13 @@ class TrackerWatcher(CheckingWatcher):
     def __post_init__(self) -> None:
         self.trackers = trackers_of(self.learn) if "recorder" in vars(self.learn) else []
 
-    def check_trackers(self, at: Moment) -> None:
+    def check_trackers(self, moment: type[Tracking]) -> None:
         if self.trackers:
-            self.check(at)
+            self.check(moment(self.learn, self.trackers))
 
     @after_callbacks("before_fit")
     def check_names(self) -> None:
-        self.check_trackers(Tracking(self.learn, self.trackers))
+        self.check_trackers(Tracking)
 
     @after_callbacks("after_batch")
     def see_batch(self) -> None:
@@ -109,7 +108,7 @@ class TrackerWatcher(CheckingWatcher):
 
     def try_early(self) -> None:
         "Stop the fit if a tracker is sure to crash, with the `TypeError` that it would raise."
-        if self.reporter.wants("monitor-mismatch") and (found := list(without_validation(self.learn, self.trackers))):
+        if self.reporter.wants("monitor-mismatch") and (found := list(without_validation(self.learn, *self.trackers))):
             raise self.reporter.error(*found, crash=TypeError())
 
     @before_callbacks("after_cancel_train", "after_cancel_validate")
@@ -120,8 +119,8 @@ class TrackerWatcher(CheckingWatcher):
     def check_row(self) -> None:
         was_cut, self.was_cut = self.was_cut, False
         if was_cut and "monitor-mismatch" not in self.reporter.first:
-            self.check_trackers(ShortRow(self.learn))
+            self.check_trackers(ShortRow)
 
     @before_callbacks("after_fit")
     def check_values(self) -> None:
-        self.check_trackers(Tracked(self.learn))
+        self.check_trackers(Tracked)

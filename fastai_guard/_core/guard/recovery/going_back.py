@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 from fastai.callback.core import CancelFitException
 from fastai.callback.training import GradientClip
-from fastai.learner import Learner
 from fastcore.basics import first, ifnone
 
 from ...base.errors import could_not, is_numerical
@@ -30,7 +29,7 @@ from ...fit.replay import replay
 from ..divergence.stopping import DivergenceWatcher
 from ..divergence.trend import TrendWatcher
 from .rate import RateWatcher, next_time, still_to_rise
-from .return_point import DYING, ReturnPointWatcher, dead_share, is_stalled
+from .return_point import DYING, ReturnPointWatcher, is_stalled
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #7641864f
 LOOK_EVERY = 10  # steps
@@ -39,11 +38,7 @@ KEPT_LOSSES = 1000  # in a checkpoint, so that a resumed fit judges its loss as 
 
 
 class GoBack(Exception):
-    "The fit is to return to its latest good point, because of the fault `code`."
-
-    def __init__(self, code: str, fact: str) -> None:
-        super().__init__(code, fact)
-        self.code, self.fact = code, fact
+    "The fit is to return to its latest good point. The arguments are the code of the fault, and the fact."
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #cf4d6f81
 def _has_relapsed(log: LossLog) -> bool:
@@ -102,43 +97,24 @@ class RuinWatcher(Watcher):
 
     def look(self, is_last: bool) -> None:
         "Raise `GoBack` if the fit is ruined, and has a point to go back to."
-        if self.trend.has_one_loss and self.trend.log.losses and self.point.exists():
-            if self.reporter.wants("blow-up"):
-                self.look_at_loss(is_last)
-            if self.reporter.wants("not-learning") and not self.born_dead:
-                self.look_at_units(is_last)
-
-    def look_at_loss(self, is_last: bool) -> None:
-        log, is_lowered = self.trend.log, self.rate.scale < 1
-        is_up = self.trend.loss_is_up() and self.trend.has_grown()
-        is_up = is_up or (has_blown_up(log) and not _data_got_harder(self.point))
-        is_up |= is_lowered and self.returns < MOST_RETURNS // 2 and _has_relapsed(log)  # no cause to give up
-        was_up, self.was_up = self.was_up, any(self.ranks.gather(is_up))
-        if self.was_up and (was_up or is_last or is_lowered):
-            lowest, latest = min(log.losses), log.latest_level()
-            raise GoBack("blow-up", f"The loss rose to {latest:.3g}, after it had been as low as {lowest:.3g}.")
-
-    def look_at_units(self, is_last: bool) -> None:
-        steps = len(self.trend.log.losses)
-        if (steps >= self.next_probe or is_last) and any(
-            self.ranks.gather(is_stalled(self.trend.log, self.rate.scale < 1))
-        ):
-            self.next_probe = steps * 5 // 4
-            if dead_share(self.fit, self.trend.screen.last_good) >= (DYING if self.rate.scale < 1 else MOSTLY_DEAD):
+        trend, log, is_lowered = self.trend, self.trend.log, self.rate.scale < 1
+        if not (trend.has_one_loss and log.losses and self.point.exists()):
+            return
+        if self.reporter.wants("blow-up"):
+            is_up = trend.loss_is_up() and trend.has_grown() or has_blown_up(log) and not _data_got_harder(self.point)
+            is_up |= is_lowered and self.returns < MOST_RETURNS // 2 and _has_relapsed(log)  # no cause to give up
+            was_up, self.was_up = self.was_up, any(self.ranks.gather(is_up))
+            if self.was_up and (was_up or is_last or is_lowered):
+                fact = f"The loss rose to {log.latest_level():.3g}, after it had been as low as {min(log.losses):.3g}."
+                raise GoBack("blow-up", fact)
+        is_due = not self.born_dead and (len(log.losses) >= self.next_probe or is_last)
+        if is_due and self.reporter.wants("not-learning") and any(self.ranks.gather(is_stalled(log, is_lowered))):
+            self.next_probe = len(log.losses) * 5 // 4
+            if self.point.dead_share() >= (DYING if is_lowered else MOSTLY_DEAD):
                 raise GoBack("not-learning", "The units of a layer died, so that the model stopped learning.")
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #5c31af3a
 LOWER_BY, LOWER_AGAIN_BY = 10, 3
-
-
-def _batch_passed_over(learn: Learner, why: GoBack, point: str, times: float) -> Finding:
-    cause = f"one batch set this off: its gradient was {times:.2g} times the usual size"
-    note = f"went back to {point}, kept the learning rate, and passed over each batch as wild as that"
-    fix = "Look for a row with huge inputs or targets, and correct it"
-    fix += "." if any(isinstance(cb, GradientClip) for cb in learn.cbs) else "; or train with cbs=GradientClip()"
-    return Finding(
-        why.code, "repaired", f"{why.fact}\n{cause}\n{note}", {"restored": point, "gradient_ratio": times}, fix
-    )
 
 # %% ../../../../nbs/core/guard/recovery/going_back.ipynb #31d96edf
 class GoBackWatcher(DivergenceWatcher):
@@ -199,18 +175,18 @@ class GoBackWatcher(DivergenceWatcher):
                     self.ruin.look(is_last=True)
                     raise
             except GoBack as reason:
-                why = reason.with_traceback(None)
+                code, fact = reason.args
             except Exception as error:  # some layers and losses raise when the weights blow up
                 self.fit.abandon_batch()
                 may_return = self.ranks.size == 1 and is_numerical(error) and self.can_return()
                 if not (may_return and (fact := self.cause_of(error))):
                     raise
-                why = GoBack("diverged", f"Training has diverged: {fact}.")
+                code, fact = "diverged", f"Training has diverged: {fact}."
             if not self.can_return():
-                fact = f"it failed again after {self.ruin.returns} returns to a good point"
-                raise self.reporter.error(self.finding(fact, why.fact))
+                again = f"it failed again after {self.ruin.returns} returns to a good point"
+                raise self.reporter.error(self.finding(again, fact))
             with uninterrupted():
-                finding = self.go_back(why)
+                finding = self.go_back(code, fact)
                 self.latest = finding or self.latest
                 for watcher in self.fit.watchers:
                     watcher.went_back()
@@ -218,18 +194,24 @@ class GoBackWatcher(DivergenceWatcher):
                 self.report(finding)
             proceed = partial(run_epochs, self.learn, self.learn.epoch)
 
-    def go_back(self, why: GoBack) -> Finding | None:
+    def go_back(self, code: str, fact: str) -> Finding | None:
         "Return to the good point and remove the cause. The finding says what was changed, if anything was."
         point, wild, rate = self.rollback, self.rollback.wild, self.rate
         has_jumped, onset = wild.jump_at is not None, ifnone(wild.jump_at, self.learn.pct_train)
         point.begin_return()
-        if why.code == "not-learning" and dead_share(self.fit, self.trend.screen.last_good) >= DYING:
+        if code == "not-learning" and point.dead_share() >= DYING:
             self.ruin.born_dead = True  # the same epochs run again as they were, and the usual warning follows
             return None
-        if times := wild.blame(why.code):
-            return _batch_passed_over(self.learn, why, point.point, times)
+        if times := wild.blame(code):
+            fact += (
+                f"\none batch set this off: its gradient was {times:.2g} times the usual size\n"
+                f"went back to {point.point}, kept the learning rate, and passed over each batch as wild as that"
+            )
+            fix = "Look for a row with huge inputs or targets, and correct it"
+            if not any(isinstance(cb, GradientClip) for cb in self.learn.cbs):
+                fix += "; or train with cbs=GradientClip()"
+            return Finding(code, "repaired", fact, {"restored": point.point, "gradient_ratio": times}, fix)
         factor = LOWER_AGAIN_BY if rate.scale < 1 else LOWER_BY if has_jumped else LOWER_BY * LOWER_AGAIN_BY
         rate.scale /= factor * still_to_rise(self.learn, onset)
-        note = f"went back to {point.point}, and went on at {rate.scale:.2g} times the learning rate"
-        evidence = {"restored": point.point, "scale": rate.scale}
-        return self.with_rate(Finding(why.code, "repaired", f"{why.fact}\n{note}", evidence))
+        fact += f"\nwent back to {point.point}, and went on at {rate.scale:.2g} times the learning rate"
+        return self.with_rate(Finding(code, "repaired", fact, {"restored": point.point, "scale": rate.scale}))

@@ -29,8 +29,8 @@ from fastai_guard._core.base.upstream import (
 from ...checks.data.bad_items import bad_items, by_kind, may_be_an_item, problems_near
 from ...fit.context import Watcher
 from ...fit.wrapping import Method, around
-from .cutting import fewest_rows
 from .left_out import LeftOutWatcher
+from .second_try import fewest_rows
 from ...items.positions import present_source
 from ...items.sources import Problem, source_of
 

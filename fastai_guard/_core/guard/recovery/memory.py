@@ -29,8 +29,7 @@ from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
 from ...fit.replay import remember_forward
 from ...fit.wrapping import intercepted
-from .cutting import can_cut, fewest_rows, n_rows
-from .second_try import SecondTryWatcher
+from .second_try import SecondTryWatcher, can_cut, fewest_rows, n_rows
 from ...items.sources import source_of
 
 # %% ../../../../nbs/core/guard/recovery/memory.ipynb #83ea9f73
@@ -162,8 +161,7 @@ class MemoryWatcher(Watcher):
         self.rows[self.split] = size
         self.crash, self.news = error, self.finding()
         free_activations(error)
-        self.second_try.note_cause("out-of-memory")
-        self.second_try.prepare()
+        self.second_try.prepare("out-of-memory")
         return True
 
     def batch_done(self) -> None:

@@ -20,9 +20,8 @@ from ...base.tensors import map_tensors, plain, tensors_in
 from ...checks.registry import Batch, Crash, findings_at
 from ...fit.context import Watcher
 from ...fit.events import Phase, before_callbacks
-from .cutting import can_cut, fewest_rows, n_rows
 from .left_out import LeftOutWatcher
-from .second_try import SecondTryWatcher
+from .second_try import SecondTryWatcher, can_cut, fewest_rows, n_rows
 from ...items.content import rows_of
 from ...items.positions import locate
 from ...items.sources import source_of
@@ -56,7 +55,7 @@ def rule_for(finding: Finding) -> Rule | None:
 
 # %% ../../../../nbs/core/guard/recovery/rows.ipynb #e1523309
 class RunAgain(Exception):
-    "The present batch is to be undone, and run again."
+    "The present batch is to be undone, and run again, because of the fault with the given code."
 
 
 class RowFilter(Watcher):
@@ -128,23 +127,20 @@ class RowFilter(Watcher):
 
     def remedy(self, finding: Finding) -> None:
         if self.learns_from(finding):
-            self.second_try.note_cause(finding.code)
-            raise RunAgain
-
-    def learns_from_crash(self, error: BaseException) -> bool:
-        is_others = self.ranks.size > 1 or isinstance(error, GuardError) or is_out_of_memory(error)
-        if is_others or not isinstance(error, IndexError | RuntimeError):
-            return False
-        self.fit.abandon_batch()
-        crash = Crash(self.learn, error, self.fit.step.stage, self.fit.call)
-        return any(map(self.learns_from, findings_at(crash, self.reporter)))
+            raise RunAgain(finding.code)
 
     def runs_again(self, error: BaseException) -> bool:
-        if isinstance(error, RunAgain) or self.learns_from_crash(error):  # each turn adds a rule or takes out a row
-            self.second_try.prepare()
-            return True
-        self.once, self.dropped = [], None
-        return False
+        code = str(error) if isinstance(error, RunAgain) else None  # each turn adds a rule or takes out a row
+        is_others = self.ranks.size > 1 or isinstance(error, GuardError) or is_out_of_memory(error)
+        if isinstance(error, IndexError | RuntimeError) and not is_others:
+            self.fit.abandon_batch()
+            found = findings_at(Crash(self.learn, error, self.fit.step.stage, self.fit.call), self.reporter)
+            code = first(finding.code for finding in found if self.learns_from(finding))
+        if code:
+            self.second_try.prepare(code)
+        else:
+            self.once, self.dropped = [], None
+        return bool(code)
 
     def batch_done(self) -> None:
         dropped, self.once, self.dropped = self.dropped, [], None

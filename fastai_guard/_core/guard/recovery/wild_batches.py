@@ -20,7 +20,7 @@ from ...base.errors import could_not
 from ...base.findings import Finding
 from ...base.tensors import stored
 from ...checks.learning.progress import FIRST_BATCHES
-from ...checks.nonfinite.overflow import with_huge_input
+from ...checks.nonfinite.culprits import with_huge_input
 from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks
 from ...fit.replay import Batch, replay
