@@ -1,5 +1,6 @@
 "`blow-up` and `not-learning` name the cause that was measured, and keep quiet on runs that only look bad."
 
+import pandas as pd
 import pytest
 import simdevice
 import torch
@@ -8,6 +9,7 @@ from datasets_kit import digits, mlp, on_rows, on_table, on_tensors, patient_tab
 from fastai.callback.core import Callback, CancelFitException, CancelStepException
 from fastai.callback.mixup import MixUp
 from fastai.callback.training import GradientAccumulation
+from fastai.collab import CollabDataLoaders, collab_learner
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
@@ -203,3 +205,48 @@ def test_nothing_is_read_from_the_device_after_the_first_batches():
 
     off = dict(ignore=["not-learning", "blow-up"])
     assert syncs(9, True) - syncs(2, True) == syncs(9, off) - syncs(2, off)
+
+
+def recommender(**options):
+    ratings = digits(30)[0][:, 16:48] * 3 + 2
+    df = pd.DataFrame(ratings.numpy()).reset_index().melt("index").astype({"variable": int})
+    return start(lambda: collab_learner(CollabDataLoaders.from_df(df, bs=32, seed=0), n_factors=8, **options))
+
+
+def test_a_short_fit_far_behind_the_mean_learns_with_the_range_in_its_fix():
+    learn = recommender()
+    learn.fit_one_cycle(3, 5e-3)
+    [finding] = learn.guard.findings
+    assert finding.code == "not-learning" and finding.evidence["steps"] < 200 and "y_range" in finding.fix
+    learn = recommender(y_range=(1.5, 5.5))
+    learn.fit_one_cycle(3, 3e-2)
+    assert not codes(learn) and not learn.review()
+
+
+def test_one_epoch_on_huge_targets_is_enough():
+    assert "Scale the targets" in only_finding(regression(target=lambda y: 5000 + 10 * y), "not-learning", 1).fix
+
+
+SHORT = {
+    "closing the gap": (lambda: regression(target=lambda y: y + 8), lambda learn: learn.fit(3, 5e-3)),
+    "even odds on a rare class": (
+        lambda: binary(target=lambda y: (torch.arange(len(y)) % 50 == 0).float()),
+        lambda learn: learn.fit(5, 1e-5),
+    ),
+    "the frozen part of fine_tune": (
+        lambda: regression(target=lambda y: y + 8),
+        lambda learn: learn.fine_tune(10, 0.05, freeze_epochs=1, cbs=Callback(before_step=slow_at_first)),
+    ),
+}
+
+
+def slow_at_first(cb):
+    if cb.n_epoch == 1:
+        cb.opt.set_hyper("lr", 1e-6)
+
+
+@pytest.mark.parametrize("run", SHORT)
+def test_a_short_fit_that_is_only_unfinished(run):
+    build, train = SHORT[run]
+    train(learn := build())
+    assert not codes(learn), learn.guard.report

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from ..base.findings import counted, warning
 from ..base.report import Report
 from ..base.tensors import is_finite, plain
+from ..checks.learning.progress import HISTORIES
 from ..checks.review.labels import can_name
 from ..checks.review.outputs import Outputs
 from ..checks.review.verdicts import Reviewed, best_epoch
@@ -93,18 +94,18 @@ def _outputs(learn: Learner, split: str, loader: Any) -> Outputs | None:
 def _history(learn: Learner) -> pd.DataFrame:
     recorded = vars(learn.recorder)
     names = [name for name in recorded.get("metric_names", ())[1:] if name != "time"]
-    rows = [list(row) for row in recorded.get("values", ()) if len(row) == len(names) and "valid_loss" in names]
-    return pd.DataFrame(rows, columns=names).apply(pd.to_numeric, errors="coerce")
+    own, kept = (
+        [list(row) for row in rows if len(row) == len(names)]
+        for rows in (recorded.get("values", ()), HISTORIES.get(learn.recorder, ()))
+    )
+    return pd.DataFrame(own or kept, columns=names).apply(pd.to_numeric, errors="coerce")
 
 
 def _picture(history: pd.DataFrame, metric: str, best: int) -> str:
     figure, png = Figure((8, 2.6), layout="constrained"), io.BytesIO()
-    panels = [["train_loss", "valid_loss"]] + ([] if metric == "valid_loss" else [[metric]])
-    for ax, names in zip(figure.subplots(1, len(panels), squeeze=False).flat, panels, strict=True):
-        ax.plot(history[names], marker=".", label=names)
+    for ax, names in zip(figure.subplots(1, 2), (["train_loss", "valid_loss"], metric), strict=True):
+        history[names].plot(ax=ax, marker=".", xlabel="epoch")
         ax.axvline(best, color="grey", linestyle=":", label="best epoch")
-        ax.set_xlabel("epoch")
-        ax.locator_params("x", integer=True)
         ax.legend()
     figure.savefig(png)
     return f'<img alt="The scores by epoch" src="data:image/png;base64,{b64encode(png.getvalue()).decode()}">'
@@ -122,7 +123,7 @@ def _scope(at: Reviewed) -> Iterator[str]:
     else:
         yield (
             "Not checked: whether an earlier epoch was better, as learn.recorder has no history of this model. "
-            "Call review straight after the fit: validate, get_preds and show_results erase the history."
+            "Without a GuardCB, call review straight after the fit: validate and get_preds erase the history."
         )
     if not can_name(at.splits):
         yield "Not checked: wrong labels, as the targets are masks or sequences, or the loader does not tell its items."

@@ -12,8 +12,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from fastai.data.transforms import CategoryMap
 from fastai.learner import Learner
+from scipy.special import logit
 from torch import Tensor
 
 from fastai_guard._core.checks.loss.kinds import (
@@ -70,17 +72,22 @@ class Outputs:
         return bool(self.pred.min() >= 0 and self.pred.max() <= 1)
 
     @cached_property
-    def classes(self) -> tuple[Tensor, Tensor]:
-        "The class numbers that the items have, and those that the model gives them."
-        y = self.y.reshape(len(self.y), -1)
+    def logits(self) -> Tensor:
+        "The model's scores, by item, label or pixel, and class."
         if self.axis:
-            ignored = getattr(network.inner_loss(self.learn), "ignore_index", -1)
-            is_void = (y < 0) | (y >= self.n_classes) | (y == ignored)
-            given, predicted = y.long(), self.pred.argmax(self.axis).view_as(y)
-            return given.masked_fill(is_void, self.n_classes), predicted.masked_fill(is_void, self.n_classes)
-        chance = self.pred if self.gives_probabilities else self.pred.sigmoid()
-        first = torch.arange(0, self.n_classes, 2)
-        return first + (y > 0.5), first + (chance.reshape_as(y) > getattr(self.learn.loss_func, "thresh", 0.5))
+            return self.pred.movedim(self.axis, -1).reshape(len(self.y), -1, self.n_classes)
+        present = self.pred.logit(1e-6) if self.gives_probabilities else self.pred
+        return F.pad(
+            present.reshape(len(self.y), -1, 1), (1, 0), value=logit(getattr(self.learn.loss_func, "thresh", 0.5))
+        )
+
+    @cached_property
+    def classes(self) -> list[Tensor]:
+        "The class numbers that the items have, and those that the model gives them."
+        y, size = self.y.reshape(len(self.y), -1), self.logits.shape[2]
+        is_void = (y < 0) | (y >= size) | (y == getattr(network.inner_loss(self.learn), "ignore_index", -1))
+        first = torch.arange(0, self.n_classes, size)
+        return [(first + t).masked_fill(is_void, self.n_classes) for t in ((y + 0.5).long(), self.logits.argmax(2))]
 
     @cached_property
     def counts(self) -> Tensor:
@@ -91,7 +98,8 @@ class Outputs:
     def names(self) -> list[str]:
         "Each class, as a message names it."
         size = self.n_classes if self.axis else self.n_classes // 2
-        vocab: Any = getattr(self.learn.dls, "vocab", None)
+        of_masks = getattr(self.source.transform, "vocab", None)
+        vocab: Any = getattr(self.learn.dls, "vocab", of_masks)
         vocab = () if vocab is None else vocab[-1] if isinstance(vocab[-1], CategoryMap) else vocab  # words come first
         names = [repr(str(name)) for name in (vocab if len(vocab) == size else range(size))]
         if self.axis:

@@ -40,7 +40,7 @@ class Score(NamedTuple):
     def __str__(self) -> str:
         if math.isnan(self.constant + self.error):
             return f"{self.name} is {self.value:.4g}. Its sampling error, and a constant's score, are not known."
-        return f"{self.name} is {self.value:.4g} ± {self.error:.2g}, and a constant answer gets {self.constant:.4g}."
+        return f"{self.name} is {self.value:.4g} ± {self.error:.3g}, and a constant answer gets {self.constant:.4g}."
 
 # %% ../../../../nbs/core/checks/review/scores.ipynb #177ad8c2
 def _values(learn: Learner, pred: Tensor, y: Tensor) -> Iterator[float]:
@@ -70,10 +70,12 @@ def scores_of(split: Outputs, train: Outputs) -> list[Score]:
         warnings.simplefilter("ignore")  # of metrics that find a class never predicted
         both = pred, constant_of(train, pred)
         model, constant = (np.array([[*_values(learn, p[rows], y[rows])] for rows in draws]) for p in both)
-        constant[0, 0] = min(constant[0, 0], next(_values(learn, pred.mean(0).expand_as(pred), y)))
+        own_mean = pred.mean(0).expand_as(pred)
+        if next(_values(learn, own_mean, y)) < constant[0, 0]:
+            constant[:, 0] = [next(_values(learn, own_mean[rows], y[rows])) for rows in draws]
         gain = model - constant
         errors, noises = (np.nanstd(values[1:], 0) * math.sqrt(size / n) for values in (model, gain))
     names = ["loss", *learn.metrics.attrgot("name")]
     signs = [{True: -1, False: 1, None: math.nan}[is_lower_better(name)] for name in names]
-    errors = np.fmax(errors, abs(gain[0]) / n)
+    errors = np.where(errors, errors, abs(gain[0]) / n)
     return list(map(Score, names, split.measured, errors, constant[0], signs * gain[0], noises))

@@ -13,7 +13,7 @@ from typing import Any
 from ...base.findings import code_of
 from ...base.tensors import has_values
 from ...checks.learning.outcome import LEAST_STEPS, Trained
-from ...checks.learning.progress import LossLog, looks_stuck
+from ...checks.learning.progress import HISTORIES, LossLog, looks_stuck
 from ...checks.learning.vitals import WeightSample
 from ...checks.registry import faults
 from ...fit.context import Watcher
@@ -45,6 +45,8 @@ class LearningWatcher(Watcher):
     @before_callbacks("after_train")
     def end_training(self) -> None:
         self.has_trained = self.fit.step.total > 0
+        if recorder := vars(self.learn).get("recorder"):
+            HISTORIES[recorder] = recorder.values
 
     @after_callbacks("after_backward")
     def add_batch(self) -> None:
