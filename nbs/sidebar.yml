@@ -9,6 +9,7 @@ website:
           - tutorials/learning_rate.ipynb
           - tutorials/debugging.ipynb
           - tutorials/cleaning.ipynb
+          - tutorials/review.ipynb
           - tutorials/nans.ipynb
           - tutorials/recovery.ipynb
           - tutorials/resume.ipynb

@@ -206,8 +206,9 @@ def test_an_ignored_class_is_predicted_once_its_fix_is_followed():
     learn = trained(lambda: classifier((y > 0).long() + (y > 1.3).long(), x[:, :3], lr=3e-3), 4)
     finding = found(learn.review())["class-ignored"]
     assert finding.evidence["classes"] == [2]
-    exec(finding.fix.partition(": ")[2], {"learn": learn, "torch": torch})
-    assert "class-ignored" not in found(learn.review())
+    shared = learn.loss_func
+    exec("from fastai.basics import *; " + finding.fix.partition(": ")[2], {"learn": learn})
+    assert "class-ignored" not in found(learn.review()) and shared.func.weight is None
 
 
 @pytest.mark.parametrize("ignore_index", [-100, 2])
