@@ -56,7 +56,9 @@ def random_table(n: int) -> pd.DataFrame:
 
 def on_table(rows: pd.DataFrame, **options: Any) -> Learner:
     "`tabular_learner` with its defaults."
-    dls = TabularDataLoaders.from_df(rows, procs=[Categorify, FillMissing, Normalize], cat_names=list(rows.filter(like='kind')), y_names="label")
+    dls = TabularDataLoaders.from_df(
+        rows, procs=[Categorify, FillMissing, Normalize], cat_names=list(rows.filter(like="kind")), y_names="label"
+    )
     return tabular_learner(dls, **options)
 
 
@@ -67,6 +69,8 @@ def random_images(n: int) -> list[np.ndarray]:
 def on_images(images: list[np.ndarray], **options: Any) -> Learner:
     "ResNet-18 behind fastai's transforms for images."
     normalize = Normalize.from_stats(*imagenet_stats)
-    block = DataBlock((ImageBlock, CategoryBlock([0, 1])), get_y=lambda image: int(image[0, 0, 0] % 2), batch_tfms=normalize)
+    block = DataBlock(
+        (ImageBlock, CategoryBlock([0, 1])), get_y=lambda image: int(image[0, 0, 0] % 2), batch_tfms=normalize
+    )
     dls = block.dataloaders(images, bs=min(32, len(images) // 2), num_workers=0)
     return Learner(dls, resnet18(num_classes=2), **options)

@@ -63,8 +63,14 @@ def changes(split: Split) -> Iterator[tuple[str, str, pd.Series]]:
     "The kind of change, a column, and its changed values."
     for name in [name for name in split.conts if split.test[name].any()][:COLUMNS_CHANGED]:
         yield from ((kind, name, change(split.test[name])) for kind, change in NUMBER_CHANGES.items())
-    for name in [name for name in split.cats if split.test[name].isin(split.train[name].dropna()).mean() > 0.8][:COLUMNS_CHANGED]:
-        yield "A category in another case or type", name, split.test[name].map(lambda v: str(v).swapcase() if v == v else v)
+    for name in [name for name in split.cats if split.test[name].isin(split.train[name].dropna()).mean() > 0.8][
+        :COLUMNS_CHANGED
+    ]:
+        yield (
+            "A category in another case or type",
+            name,
+            split.test[name].map(lambda v: str(v).swapcase() if v == v else v),
+        )
         yield "A category that is all missing", name, pd.Series(np.nan, split.test.index)
 
 
@@ -86,7 +92,9 @@ def run(half: str) -> None:
                 made[kind] += 1
                 found[kind, "all"] += name in shifted(learn, rows)
                 found[kind, "one"] += name in shifted(learn, rows[:1])
-    print(f"\n| {half.capitalize()}: {len(HALVES[half])} tables | Sets | False | Mostly new or missing |\n|---|---|---|---|")
+    print(
+        f"\n| {half.capitalize()}: {len(HALVES[half])} tables | Sets | False | Mostly new or missing |\n|---|---|---|---|"
+    )
     for kind in sets:
         print(f"| {kind} | {sets[kind]} | {false[kind]} | {new[kind]} |")
     print("\n| Change | Columns | Found in a fifth of the rows | Found in one row |\n|---|---|---|---|")

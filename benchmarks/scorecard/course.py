@@ -33,7 +33,9 @@ SMALL = dict(emb_sz=8, n_hid=8, n_layers=1)
 wine = load_wine(as_frame=True).frame
 wine = wine[["ash", "hue"]].assign(colour=np.where(wine.color_intensity > 5, "dark", "light"), kind=WORDS[wine.target])
 ratings = pixel_ratings().frame.rename(columns={"item": "title"})[:200]
-reviews = pd.DataFrame({"review": [f"a {word} film {WORDS[n // 6]}" for n in range(48) for word in ["good", "bad"][n % 2 :][:1]]})
+reviews = pd.DataFrame(
+    {"review": [f"a {word} film {WORDS[n // 6]}" for n in range(48) for word in ["good", "bad"][n % 2 :][:1]]}
+)
 reviews["label"] = ["pos", "neg"] * 24
 
 
@@ -133,7 +135,9 @@ def judged(slip: Slip) -> tuple[bool, bool, str]:
     from fastai_guard import explain
 
     files = write_files()
-    labels = pd.DataFrame({"file": [str(f.relative_to("digits")) for f in files], "label": [f.parent.name for f in files]})
+    labels = pd.DataFrame(
+        {"file": [str(f.relative_to("digits")) for f in files], "label": [f.parent.name for f in files]}
+    )
     scope: dict[str, Any] = {}
     exec(IMPORTS, scope)
     scope |= globals() | {"files": vis.L(files), "labels": labels.assign(is_valid=labels.index % 5 == 0)}
@@ -147,7 +151,11 @@ def judged(slip: Slip) -> tuple[bool, bool, str]:
         else:
             raise AssertionError(f"This is no slip: {slip.wrong}")
         said = str(finding)
-        if others or not re.search(slip.cause, f"{finding.code} {finding.message}", re.S) or finding.code == "unexplained":
+        if (
+            others
+            or not re.search(slip.cause, f"{finding.code} {finding.message}", re.S)
+            or finding.code == "unexplained"
+        ):
             return False, False, said
         try:
             exec(slip.followed(finding.fix), scope)

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from fastai.learner import load_learner
+from fastai.learner import Learner, load_learner
 from fastai.text.all import AWD_LSTM, awd_lstm_lm_config, language_model_learner
 from kit import codes, differing, make, net, weights
 from PIL import Image
 from scorecard import course
 from scorecard.slips import SLIPS
+from PIL import Image
 from torch import nn
 
 import fastai_guard
@@ -76,10 +77,30 @@ def test_a_guards_error_gives_its_own_findings():
 def test_a_bug_of_the_users_own_gets_no_guess(guard):
     learn = make(guard=guard)
     learn.model.register_forward_hook(lambda *_: {}["key"])
-    for action in (lambda: learn.fit(1), learn.get_preds, lambda: 1 / 0):
+    for action in (lambda: learn.fit(1), learn.get_preds, lambda: 1 / 0, lambda: course.wine['Ash']):
         error = raised(action)
         assert not isinstance(error, GuardError)
         assert [(f.code, f.fix, "exception" in f.evidence) for f in explain(error)] == [("unexplained", "", True)]
+
+
+def test_an_unguarded_fit_gets_the_root_cause_of_a_bad_item():
+    course.write_files()
+    learn = Learner(course.images(lambda file: int(file.stem.split("_")[1]) + 0.5), course.simple_cnn(34))
+    assert [finding.code for finding in explain(raised(lambda: learn.fit(1)))] == ["target-mismatch"]
+
+
+def test_a_guarded_prediction_raises_the_cause_once():
+    course.write_files()
+    learn, item = course.vision().add_cb(GuardCB()), Image.new("RGBA", (16, 16))
+    error = raised(lambda: learn.predict(item))
+    assert isinstance(error, RuntimeError) and learn.guard.findings == error.findings
+    assert [(f.code, f.evidence["tried"]) for f in error.findings] == [("argument-mismatch", True)]
+    assert eval(error.findings[0].fix)[0] in learn.dls.vocab
+
+
+def test_an_ignored_code_leaves_the_crash_as_it_is():
+    learn = course.tabular().add_cb(GuardCB(ignore="argument-mismatch"))
+    assert type(raised(lambda: learn.predict(course.wine))) is AttributeError
 
 
 def test_the_default_is_the_last_exception(monkeypatch):
@@ -145,7 +166,9 @@ def test_an_export_warns_of_the_modules_that_it_needs(label, modules, protocol):
 @pytest.mark.parametrize("is_reordered", [False, True])
 def test_an_encoder_whose_words_are_in_another_order(is_reordered):
     dls = course.words()
-    language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | course.SMALL, pretrained=False, cbs=GuardCB()).save_encoder("words")
+    language_model_learner(
+        dls, AWD_LSTM, awd_lstm_lm_config | course.SMALL, pretrained=False, cbs=GuardCB()
+    ).save_encoder("words")
     vocab = dls.vocab[:9] + dls.vocab[9:][:: -1 if is_reordered else 1]
     learn = course.classifier(course.texts(text_vocab=vocab)).add_cb(GuardCB()).load_encoder("words")
     assert list(codes(learn)) == ["load-mismatch"] * is_reordered

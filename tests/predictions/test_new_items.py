@@ -10,7 +10,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from datasets_kit import convnet, digits, drawn, mlp, on_folder, on_rows, on_table, patient_table, start, write, write_folder
+from datasets_kit import (
+    convnet,
+    digits,
+    drawn,
+    mlp,
+    on_folder,
+    on_rows,
+    on_table,
+    patient_table,
+    start,
+    write,
+    write_folder,
+)
 from fastai.collab import CollabDataLoaders, collab_learner
 from fastai.data.core import Datasets
 from fastai.data.load import DataLoader
@@ -18,7 +30,14 @@ from fastai.data.transforms import Categorize, Normalize, RandomSplitter, get_im
 from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.tabular.all import Categorify, FillMissing, TabularPandas, tabular_learner
-from fastai.text.all import AWD_LSTM, Numericalize, SortedDL, awd_lstm_clas_config, pad_input_chunk, text_classifier_learner
+from fastai.text.all import (
+    AWD_LSTM,
+    Numericalize,
+    SortedDL,
+    awd_lstm_clas_config,
+    pad_input_chunk,
+    text_classifier_learner,
+)
 from fastai.vision.all import PILImage, TensorImage, imagenet_stats
 from sklearn.datasets import load_sample_images
 
@@ -237,7 +256,12 @@ def test_text_that_is_mostly_unknown_words(placed):
 
 
 def generators():
-    return random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2], torch.get_rng_state().tolist()
+    return (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        torch.get_rng_state().tolist(),
+    )
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import reduce
 from itertools import product
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from fastcore.basics import first
@@ -34,7 +33,7 @@ def is_a(value: Any, pattern: str) -> bool:
     "Whether `pattern` matches one of the things that `value` can be called."
     names = type_names(type(value))
     if type(value) in (list, tuple, L):
-        names += [f"list of {name}" for kind in set(map(type, value)) for name in type_names(kind)]
+        names += [f"{names[0]} of {name}" for kind in set(map(type, value)) for name in type_names(kind)]
     if isinstance(value, int | Exception):
         names.append(repr(value))
     return any(re.fullmatch(pattern, name) for name in names) or (pattern == "empty" and length(value) == 0)
@@ -81,7 +80,8 @@ def slips_among(slips: Iterable[Slip], at: CallFailed) -> Iterator[Finding]:
     "A finding for each of `slips` that has been made."
     for slip in slips:
         for call, name in product(calls_in(at.error, slip.function), slip.variable.split("|")):
-            value = reduce(lambda owner, part: getattr(owner, part, ...), name.split("."), SimpleNamespace(**call))
+            variable, *parts = name.split(".")
+            value = reduce(lambda owner, part: getattr(owner, part, ...), parts, call.get(variable, ...))
             if is_a(value, slip.kind):
                 call |= {"value": value, "kind": type(value).__name__}
                 fact, fix = slip.fact.format_map(call), slip.fix.format_map(call)

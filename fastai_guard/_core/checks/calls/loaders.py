@@ -10,25 +10,31 @@ from collections.abc import Iterator
 from itertools import islice
 from numbers import Number
 from pathlib import Path
+from typing import Any
 
 from fastcore.basics import first
 
 from ...base.findings import Finding, counted, fatal, listed
+from ...base.reporter import Reporter
 from .failed_call import CallFailed, closest
 from ..data.bad_items import bad_items, by_kind, may_be_an_item, problems_near
-from ..registry import check
+from ..registry import Crash, check, findings_at
+from ...fit.wrapping import Call
 from ...items.sources import length, source_of
 
 # %% ../../../../nbs/core/checks/calls/loaders.ipynb #b4237af4
 @check("bad-item")
 def unreadable_items(at: CallFailed) -> Iterator[Finding]:
     "The items that have stopped a loader, of a learner's or not."
-    loader = at.inside("DataLoader.__iter__").get("self")
-    if (length(loader) or 0) and loader.n > 1 and may_be_an_item(at.error):
-        split = "validation" if getattr(loader, "split_idx", 0) else "training"
-        source = source_of(loader, at.learn, "" if at.learn else split)
-        for same in by_kind(problems_near(source, source.batch_positions(0)) if source.is_indexed else []):
-            yield bad_items(source, same)
+    loader: Any = at.inside("DataLoader.__iter__").get("self")
+    if not (length(loader) and loader.n > 1 and may_be_an_item(at.error)):
+        return
+    if at.learn:
+        yield from findings_at(Crash(at.learn, at.error, "between", Call()), Reporter())
+    elif (
+        source := source_of(loader, split="validation" if getattr(loader, "split_idx", 0) else "training")
+    ).is_indexed:
+        yield from (bad_items(source, same) for same in by_kind(problems_near(source, source.batch_positions(0))))
 
 # %% ../../../../nbs/core/checks/calls/loaders.ipynb #e2832599
 def _what_is_at(path: Path) -> tuple[str, str]:
@@ -48,7 +54,7 @@ def _what_is_at(path: Path) -> tuple[str, str]:
 def no_items(at: CallFailed) -> Iterator[Finding]:
     "A `DataBlock` whose training set is empty."
     call, folders = at.inside("DataBlock.(datasets|dataloaders)"), at.inside("\\w+DataLoaders.from_folder")
-    splits = call["dsets"].splits if "dsets" in call else call.get("splits")
+    splits: Any = call["dsets"].splits if "dsets" in call else call.get("splits")
     if not length(splits) or len(splits[0]):
         return
     source, n_items = call["source"], len(call["dsets"] if "dsets" in call else call["items"])

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from fastcore.basics import first
-from fastcore.foundation import L
 from PIL import Image
 
 from ...base.errors import Wording, error_text, says, scopes_with
@@ -23,14 +22,13 @@ from .arguments import known_slip
 from .failed_call import CallFailed, calls_in, closest, is_a
 from ..fixing import as_tried
 from ..registry import check
-from ...fit.wrapping import replaced
 
 # %% ../../../../nbs/core/checks/calls/values.ipynb #5af80693
 @check("argument-mismatch", after=known_slip)
 def missing_column(at: CallFailed) -> Iterator[Finding]:
     "A name that a table does not have."
     lookup = first(scope for scope in scopes_with(at.error, "self", "key") if isinstance(scope["self"], pd.Index))
-    if not (lookup and isinstance(at.error, KeyError)):
+    if not (lookup and isinstance(at.error, KeyError) and calls_in(at.error)):
         return
     names = list(lookup["self"])
     name = first(key for key in np.ravel(lookup["key"]).tolist() if key not in names)
@@ -78,7 +76,7 @@ def _conversions(item: Any) -> list[str]:
 @check("argument-mismatch", after=missing_column)
 def image_in_another_form(at: CallFailed) -> Iterator[Finding]:
     "An array, a tensor or an image that `predict` cannot take as it is."
-    learn, item = at.learn, at.inside("Learner.predict").get("item")
+    learn, item = at.learn, at.inside("Learner.predict").get("item", "")
     if not is_a(item, "Image|ndarray|Tensor") or not hasattr(
         getattr(learn.dls, "after_batch", 0), "int_to_float_tensor"
     ):
@@ -87,9 +85,8 @@ def image_in_another_form(at: CallFailed) -> Iterator[Finding]:
     fact = f"predict cannot take this {type(item).__name__} ({about}, shape {tuple(item.shape)})."
     advice = "Pass the image's file, or a PIL image of the size that the model was trained on."
     finding = fatal("argument-mismatch", fact, error_text(at.error), fix=advice)
-    with replaced(learn, "cbs", L(cb for cb in learn.cbs if not is_a(cb, "OwnCallback|ProgressCallback"))):
-        scope = {"learn": learn, "item": item, "np": np, "Image": Image}
-        line = first(line for line in _conversions(item) if not learn.lock.locked() and _works(eval, line, scope))
+    scope = {"learn": learn, "item": item, "np": np, "Image": Image}
+    line = first(line for line in _conversions(item) if not learn.lock.locked() and _works(eval, line, scope))
     if line:
         yield as_tried(finding, line, "on this item")
     elif not at.inside("_do_one_batch") or says(at.error, Wording.SHAPES):

@@ -39,9 +39,9 @@ def _crash(learn: Learner, error: Exception) -> Crash:
 # %% ../../../../nbs/core/guard/patches/explaining.ipynb #fa3d8fdb
 def _calls(at: CallFailed) -> Iterator[CallFailed]:
     yield at
-    if calls_of(WorkerError.reraise, at.error) and (loader := at.inside("DataLoader.__iter__").get("self")):
+    if calls_of(WorkerError.reraise, at.error) and (call := at.inside("DataLoader.__iter__")):
         try:
-            with (source := source_of(loader)).reading():
+            with (source := source_of(call["self"])).reading():
                 source.collated([0])
         except Exception as error:
             if type(error) is type(at.error):
@@ -53,11 +53,12 @@ def causes(error: Exception) -> list[Finding]:
     learn: Any = first(call["self"] for call in calls_in(error, "Learner\\..*") if hasattr(call.get("self"), "lock"))
     reporter = Reporter(guards_of(learn) if learn else ())
     with no_draws():
-        found: list[Any] = []
-        for finding in (each for call in _calls(CallFailed(learn, error)) for each in faults(call, reporter)):
-            if finding.code != "unexplained":  # which is a check that could not look
-                return [finding]
-            found.append(finding)
+        found = []
+        for call in _calls(CallFailed(learn, error)):
+            for finding in map(reporter.settle, faults(call, reporter)):
+                if finding.code != "unexplained":  # which is a check that could not look
+                    return [finding]
+                found.append(finding)
         if learn:
             at = _crash(learn, error)
             found += [with_tried_fix(at, reporter, finding) for finding in findings_at(at, reporter)]
