@@ -25,7 +25,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ...base.errors import error_text
-from ...base.findings import Fault, Finding, fatal, listed
+from ...base.findings import Fault, Finding, fatal, listed, noted
 from ...base.tensors import is_finite, plain
 from fastai_guard._core.checks.data.bad_items import (
     ITEMS_FOR_COMPARISON,
@@ -393,7 +393,9 @@ def same_content(at: AllItems) -> Iterator[Finding]:
         join_copied_pictures(contents)
         if at.train and at.valid:
             train, valid = at.train.source, at.valid.source
-            yield from leaks(train, valid, copies(at.train, at.valid) if are_two_sets(train, valid) else NO_PAIRS)
+            found = leaks(train, valid, copies(at.train, at.valid) if are_two_sets(train, valid) else NO_PAIRS)
+            note = "a copy counts even if it was resized or compressed again" if at.valid.thumbnails else ""
+            yield from (noted(finding, note) for finding in found)
         for pair in combinations_with_replacement(contents, 2):
             yield from two_labels(*pair)
 
