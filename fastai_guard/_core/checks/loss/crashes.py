@@ -32,6 +32,7 @@ from ...base.upstream import package_of
 from ..crashes.scene import Scene, is_in_loss, loss_scene
 from fastai_guard._core.checks.loss.kinds import (
     LossKind,
+    activation_needed,
     class_axis,
     data_kind,
     is_binary,
@@ -44,8 +45,16 @@ from fastai_guard._core.checks.loss.kinds import (
     sizes,
     task_of,
 )
+from .last_step import last_step, step_name
 from .targets import not_binary
-from ..proposals import Proposal, loss_for, new_head, new_loss, new_targets, usual_loss
+from fastai_guard._core.checks.proposals import (
+    Proposal,
+    new_head,
+    new_loss,
+    new_targets,
+    same_loss,
+    usual_loss,
+)
 from ..registry import Crash, check
 
 # %% ../../../../nbs/core/checks/loss/crashes.ipynb #aaba6456
@@ -121,7 +130,8 @@ def misfit_in_loss(scene: Scene, code: str, fact: str) -> Finding:
     if fix := _needs_an_edit(kind, pred, y) or (_for_classes(scene, pred, y) if kind == "classes" else ""):
         return scene.finding(code, fact, fix)
     task = task_of(learn, kind, pred, y)
-    fix = loss_for(learn, kind, task, pred, y)
+    is_right = kind == task and activation_needed(learn) in ("", step_name(last_step(pred)))
+    fix = (same_loss if is_right else usual_loss)(learn, task, pred, y)
     if (kind, task) == ("classes", "numbers"):
         code, fact = "target-mismatch", "The targets are quantities, and the loss takes them for class numbers."
     elif kind == task != "classes" and pred.numel() != y.numel():

@@ -92,11 +92,13 @@ def _renumbering(values: list[int], classes: int) -> str:
 
 
 def _void_fix(learn: Learner, value: int) -> str:
-    loss = network.inner_loss(learn)
-    if (ignored := ignore_index(learn)) not in (None, -100) or isinstance(loss, FocalLoss | LabelSmoothingCrossEntropy):
-        how = f"y.long().masked_fill(y == {value}, {ignored}), on the tensor and not in the image"
-        return f"If {value} marks unlabelled data, change it to {ignored}, which the loss passes over: {how}."
-    return f"If {value} marks unlabelled data, build the loss with ignore_index={value}."
+    ignored, fix = ignore_index(learn), f"Correct those labels. If {value} marks unlabelled data,"
+    if ignored in (None, -100) and not isinstance(network.inner_loss(learn), FocalLoss | LabelSmoothingCrossEntropy):
+        return f"{fix} build the loss with ignore_index={value}."
+    return (
+        f"{fix} change it to {ignored}, which the loss passes over: y.long().masked_fill(y == {value}, {ignored}), "
+        "on the tensor and not in the image."
+    )
 
 # %% ../../../../nbs/core/checks/loss/labels.ipynb #4ea0d643
 def labels_fix(learn: Learner, y: Tensor, bad: list[int], classes: int) -> str:
@@ -109,8 +111,7 @@ def labels_fix(learn: Learner, y: Tensor, bad: list[int], classes: int) -> str:
     if y.numel() >= LABELS_PER_CLASS * classes and (fix := _renumbering(values, classes)):
         return fix
     if len(bad) == 1 and bad[0] in VOID_LABELS and bad[0] != classes:
-        has_classes_left = sum(0 <= value < classes for value in values) > 1
-        return f"Correct those labels. {_void_fix(learn, bad[0]) if has_classes_left else ''}".strip()
+        return _void_fix(learn, bad[0]) if len(values) > 2 else "Correct those labels."
     if bad[0] < 0 or wanted:
         return f"Correct those labels: the classes are numbered 0 to {classes - 1}."
     if bad == [classes] and 0 not in values:

@@ -108,14 +108,14 @@ class DivergenceWatcher(Watcher):
 
     def finding(self, fact: str, *notes: str) -> Finding:
         when, evidence = circumstances(self.trend)
-        restored = (
-            f"restored the model and the optimizer to {self.rollback.point}; guard.discarded holds what that replaced"
-        )
-        if not self.rollback.copy:
+        point = self.rollback.point if self.rollback.copy else None
+        restored = f"restored the model and the optimizer to {point}; guard.discarded holds what that replaced"
+        if not point:
             restored = "nothing was restored, since there is no rollback: load saved weights, or build the model again"
         fix = f"learn.safe_lr_find()  # then train with its rate, or with one far below {evidence['lr']:.3g}"
-        evidence["restored"] = self.rollback.point if self.rollback.copy else None
-        return fatal("diverged", f"Training has diverged: {fact}.", *notes, when, restored, fix=fix, **evidence)
+        return fatal(
+            "diverged", f"Training has diverged: {fact}.", *notes, when, restored, fix=fix, **evidence, restored=point
+        )
 
     def diverge(self, fact: str, *notes: str) -> None:
         "Raise, unless the code is ignored."
@@ -129,9 +129,8 @@ class DivergenceWatcher(Watcher):
         learn, good = self.learn, self.trend.screen.last_good
         if not self.fit.step.taken or not good or is_in_rows(culprit):
             return False
-        if is_long_run == (
-            self.trend.loss_is_up() or self.trend.has_grown()
-        ):  # both or neither: no need to ask the model
+        has_risen = self.trend.loss_is_up() or self.trend.has_grown()
+        if is_long_run == has_risen:  # both or neither: no need to ask the model
             return is_long_run
         if is_long_run and culprit.code == "nonfinite-gradient":  # the data's, if only this batch fails again
             verdicts = [numerics.has_finite_gradients(learn, batch) for batch in (good, Batch(learn.xb, learn.yb))]

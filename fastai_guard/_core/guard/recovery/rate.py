@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from fastai.callback.schedule import ParamScheduler
 from fastai.learner import Learner
+from fastcore.basics import ifnone
 
 from ...fit.context import Watcher
 from ...fit.events import Phase, after_callbacks, before_callbacks
@@ -80,13 +81,13 @@ def still_to_rise(learn: Learner, position: float) -> float:
 def _times(rate: Any, scale: float) -> Any:
     if isinstance(rate, slice):
         return slice(_times(rate.start, scale), _times(rate.stop, scale))
-    if rate is None or np.ndim(rate) == 0:
-        return None if rate is None else float(f"{float(rate) * scale:.2g}")
-    return [_times(each, scale) for each in rate]
+    if np.ndim(rate):
+        return [_times(each, scale) for each in rate]
+    return None if rate is None else float(f"{float(rate) * scale:.2g}")
 
 
 def next_time(learn: Learner, call: Call, scale: float) -> tuple[str, Any]:
     "The argument of `call` that sets the rate, and its value times `scale`."
     name = {"fit": "lr", "fit_flat_cos": "lr", "fine_tune": "base_lr"}.get(call.method, "lr_max")
     default = 2e-3 if call.method == "fine_tune" else learn.lr
-    return name, _times(default if call.arguments.get(name) is None else call.arguments[name], scale)
+    return name, _times(ifnone(call.arguments.get(name), default), scale)

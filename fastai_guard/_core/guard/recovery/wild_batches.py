@@ -8,6 +8,7 @@ __all__ = ['WILD', 'WildBatchWatcher']
 # %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #4df9c93a
 import math
 from collections import deque
+from collections.abc import Iterator
 from statistics import median_low
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.nn.utils import get_total_norm
 
 from ...base.errors import could_not
 from ...base.findings import Finding
-from ...base.tensors import stored
+from ...base.tensors import stored, tensors_in
 from ...checks.learning.progress import FIRST_BATCHES
 from ...checks.nonfinite.culprits import with_huge_input
 from ...fit.context import Watcher
@@ -27,10 +28,10 @@ from ...fit.replay import Batch, replay
 from ..batches.screening import SkipWatcher, scale_of, scaler_of
 from ..divergence.trend import TrendWatcher, loss_limit
 
-# %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #68c21b1f
+# %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #7980f9ab
 WILD = 100  # times the gradient of an ordinary batch
 
-# %% ../../../../nbs/core/guard/recovery/wild_batches.ipynb #7980f9ab
+
 def _passed_over(learn: Learner, code: str, batch: Batch) -> Finding:
     message = f"The batch of step {learn.train_iter} was passed over: its gradient would have wrecked the model."
     finding = Finding(code, "repaired", message, {"split": "training", "step": learn.train_iter})
@@ -70,10 +71,9 @@ class WildBatchWatcher(Watcher):
         self.latest.append(Batch(self.learn.xb, self.learn.yb))
         if screen.answers and not screen.verdict.culprit and not screen.verdict.overflowed:
             self.pass_over_if_wild(*screen.answers)
-        has_fallen = not losses or screen.verdict.loss <= min(
-            losses[:FIRST_BATCHES]
-        )  # the usual case, and quick to tell
-        if self.jump_at is None and not has_fallen and not screen.verdict.loss <= loss_limit(losses):
+        loss = screen.verdict.loss
+        has_fallen = not losses or loss <= min(losses[:FIRST_BATCHES])  # the usual case, and quick to tell
+        if self.jump_at is None and not has_fallen and not loss <= loss_limit(losses):
             self.jump_at, self.suspects = self.learn.pct_train, list(self.latest)
         elif len(self.suspects) < 3:  # the very first batch has nothing to jump from
             self.suspects.append(self.latest[-1])
@@ -92,21 +92,20 @@ class WildBatchWatcher(Watcher):
             self.skips.undo()
             self.skips.cancel()
 
-    def gradient_norm(self, batch: Batch) -> float | None:
-        "The size of the gradient that `batch` gives now, if it can be run."
-        # The squares of a wild gradient can overflow float32, and MPS has no float64.
-        if error := (run := replay(self.learn, batch, "grads")).error:
-            self.report(could_not("run a batch again, to tell a wild batch from too high a rate", error))
-            return None
-        return math.hypot(*(stored(g).to_dense().cpu().double().norm() for g in run.grads if g is not None))
+    def gradient_norms(self) -> Iterator[float]:
+        "The size of the gradient that each suspect gives now, if it can be run."
+        for batch in self.suspects:
+            if error := (run := replay(self.learn, batch, "grads")).error:
+                self.report(could_not("run a batch again, to tell a wild batch from too high a rate", error))
+            # The squares of a wild gradient can overflow float32, and MPS has no float64.
+            yield math.hypot(*(stored(g).to_dense().cpu().double().norm() for g in tensors_in(run.grads)))
 
     def blame(self, code: str) -> float:
         "How many times the usual gradient the wildest suspect has, or 0 if none stands out."
-        sizes = [self.gradient_norm(batch) for batch in self.suspects]
-        on_all_ranks = [size for own in self.ranks.gather(sizes) for size in own if size and size > 0]
-        if not on_all_ranks or max(on_all_ranks) <= WILD * (usual := median_low(on_all_ranks)):
+        sizes = [size for own in self.ranks.gather([*self.gradient_norms()]) for size in own if size > 0] or [1.0]
+        times = max(sizes) / (usual := median_low(sizes))
+        limit = usual * min(math.sqrt(times), WILD)
+        if not times > WILD or limit >= self.limit:  # the latter if passing over such batches has not helped
             return 0.0
-        if (limit := usual * math.sqrt(min(max(on_all_ranks) / usual, WILD**2))) >= self.limit:
-            return 0.0  # passing over such batches has not helped
         self.take_actions({"limit": limit, "code": code})
-        return max(on_all_ranks) / usual
+        return times
