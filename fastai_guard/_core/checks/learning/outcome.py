@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['HUGE_INPUT', 'HUGE_TARGET', 'MOSTLY_DEAD', 'BY_EXPERIMENT', 'HARDLY_MOVED', 'MOVED_FAR', 'LEAP', 'LEAST_STEPS',
-           'LEAST_BATCHES', 'FAR_WORSE', 'FAR_WORSE_STEPS', 'EVEN_ODDS', 'QUARTERS_AHEAD', 'BEYOND_NOISE', 'Trained',
-           'Cause', 'blown_up', 'no_better_than_constant', 'never_stepped']
+           'LEAST_BATCHES', 'FAR_WORSE', 'FAR_WORSE_STEPS', 'EVEN_ODDS', 'QUARTERS_AHEAD', 'COME_FAR', 'SETTLED',
+           'BEYOND_NOISE', 'Trained', 'Cause', 'blown_up', 'no_better_than_constant', 'never_stepped']
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #20cc7951
 from collections.abc import Iterator, Sequence
@@ -172,12 +172,15 @@ LEAST_STEPS, LEAST_BATCHES = 200, 8
 FAR_WORSE, FAR_WORSE_STEPS = 2.5, 60  # times the constant's loss; with fewer steps it is more, in proportion
 EVEN_ODDS = 0.7  # the loss of a coin toss
 QUARTERS_AHEAD = 6
+COME_FAR, SETTLED = 0.25, 100  # of the first loss; steps
 
 
 def _is_far_behind(at: Trained, found: Scores) -> bool:
     level = max(found.constant, at.log.first_score, 0 if at.is_regression else EVEN_ODDS)
     is_far = found.model > level * FAR_WORSE * max(1, FAR_WORSE_STEPS / at.steps)
-    return at.is_over and at.is_last and is_far and found.model - QUARTERS_AHEAD * last_fall(at.log) > level
+    has_come_far = at.steps < SETTLED and found.model < COME_FAR * first_level(at.log)
+    is_closing = has_come_far or found.model - QUARTERS_AHEAD * last_fall(at.log) < level
+    return at.is_over and at.is_last and is_far and not is_closing
 
 # %% ../../../../nbs/core/checks/learning/outcome.ipynb #7e11b916
 BEYOND_NOISE = 2  # standard errors
