@@ -81,7 +81,8 @@ def timed(name: str, stock: Work, guarded: Work, rounds: int, target: float) -> 
         times = {work: seconds(work) for work in ((guarded, stock) if n % 2 else (stock, guarded))}
         pairs.append((times[stock], times[guarded]))
     low, middle, high = quantiles([mine / base for base, mine in pairs], method="inclusive")
-    return f"| {name} | {median(base for base, _ in pairs):.3g} s | {middle:.2f} | {low:.2f} to {high:.2f} | {target:.2f} |"
+    usual = median(base for base, _ in pairs)
+    return f"| {name} | {usual:.3g} s | {middle:.2f} | {low:.2f} to {high:.2f} | {target:.2f} |"
 
 
 def time_row(row: Row) -> str:

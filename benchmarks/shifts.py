@@ -53,7 +53,6 @@ def shifted(learn: Learner, rows: pd.DataFrame) -> list[str]:
 
 def is_really_new(split: Split, rows: pd.DataFrame, name: str) -> bool:
     "Whether the raw rows are mostly missing in that column, or have values that no training row can have taught."
-    name = name if name in rows else name.removesuffix("_na")
     seen = (df_shrink(split.train) if name in split.cats else split.train)[name].dropna()  # as fastai holds them
     is_new = rows[name].isna() if name in split.conts and seen.nunique() > 1 else ~rows[name].isin(seen)
     return bool(is_new.mean() > 0.5)
@@ -76,7 +75,7 @@ def changes(split: Split) -> Iterator[tuple[str, str, pd.Series]]:
 
 def run(half: str) -> None:
     sets, false, new, made, found = (Counter() for _ in range(5))
-    for table, split in ((table, split) for table in HALVES[half] for split in splits(table)):
+    for table, split in ((name, split) for name in HALVES[half] for split in splits(name)):
         learn = on_server(split)
         for kind, rows in subsets(split):
             names = shifted(learn, rows)
@@ -93,7 +92,7 @@ def run(half: str) -> None:
                 found[kind, "all"] += name in shifted(learn, rows)
                 found[kind, "one"] += name in shifted(learn, rows[:1])
     print(
-        f"\n| {half.capitalize()}: {len(HALVES[half])} tables | Sets | False | Mostly new or missing |\n|---|---|---|---|"
+        f"\n| {half.capitalize()}: {len(HALVES[half])} tables | Sets | False | Really new |\n|---|---|---|---|"
     )
     for kind in sets:
         print(f"| {kind} | {sets[kind]} | {false[kind]} | {new[kind]} |")

@@ -1895,6 +1895,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                   'fastai_guard/_core/checks/predictions/categories.py'),
                                                                   'fastai_guard._core.checks.predictions.categories._loosely': ( 'core/checks/predictions/categories.html#_loosely',
                                                                                                                                  'fastai_guard/_core/checks/predictions/categories.py'),
+                                                                  'fastai_guard._core.checks.predictions.categories._own_name': ( 'core/checks/predictions/categories.html#_own_name',
+                                                                                                                                  'fastai_guard/_core/checks/predictions/categories.py'),
                                                                   'fastai_guard._core.checks.predictions.categories._unknown_shares': ( 'core/checks/predictions/categories.html#_unknown_shares',
                                                                                                                                         'fastai_guard/_core/checks/predictions/categories.py'),
                                                                   'fastai_guard._core.checks.predictions.categories.is_mostly': ( 'core/checks/predictions/categories.html#is_mostly',

@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 import torch
 from datasets_kit import (
-    convnet,
     digits,
     drawn,
     mlp,
@@ -27,7 +26,7 @@ from fastai.collab import CollabDataLoaders, collab_learner
 from fastai.data.core import Datasets
 from fastai.data.load import DataLoader
 from fastai.data.transforms import Categorize, Normalize, RandomSplitter, get_image_files
-from fastai.learner import Learner, load_learner
+from fastai.learner import load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.tabular.all import Categorify, FillMissing, TabularPandas, tabular_learner
 from fastai.text.all import (
@@ -99,6 +98,7 @@ CHANGES = {
     "bp": [NEW.bp * 100, NEW.bp * 10, NEW.bp / 100],
     "bmi": [NEW.bmi * 100],
     "year": [2025.0],
+    "weight": [np.nan],
     "ward": [NEW.ward.str.upper(), None],
     "doctor": [NEW.doctor.astype(str), NEW.doctor + 6],
 }
@@ -110,7 +110,6 @@ def test_a_changed_column_is_named(placed):
         for values in changes:
             assert found(learn, learn.dls.test_dl(NEW.assign(**{name: values}))) == SHIFT
             assert learn.guard.findings[-1].evidence["columns"] == [name]
-    assert found(learn, learn.dls.test_dl(NEW.assign(weight=np.nan))) == SHIFT
 
 
 def test_subsets_and_drift_are_no_shift(placed):

@@ -180,7 +180,7 @@ SERIES = 0.8  # the correlation of each sampled value with the next
 def span(values: np.ndarray) -> str:
     "The range of nearly all `values`, in words."
     low, high = np.quantile(values[np.isfinite(values)], [0.02, 0.98])
-    return f"{low:.3g} to {high:.3g}"
+    return f"{low:.3g} to {high:.3g}" if low < high else f"{low:.3g}"
 
 
 def shift_finding(shift: Shift, table: Table | None = None) -> Finding:

@@ -7,7 +7,7 @@ __all__ = ['GAPS_COUNT', 'MORE_UNKNOWN', 'BY_CHANCE', 'USUAL_IF_NOT_NOTED', 'usu
            'NewRow', 'misspelt_category']
 
 # %% ../../../../nbs/core/checks/predictions/categories.ipynb #32a97732
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,19 +26,24 @@ from ...items.tables import Table, table_of
 GAPS_COUNT = 2  # times, since missing values come in groups
 
 
-def _is_blank(table: Table, name: Any) -> Any:
-    "For each row, whether the column is missing or unknown. `FillMissing` adds a column in which 2 says so."
-    return table.items[name].to_numpy() == (2 if name in [f"{cont}_na" for cont in table.cont_names] else 0)
+def _own_name(table: Any, name: Any) -> Any:
+    "For a column that `FillMissing` has added, the column whose gaps it marks. Any other stands for itself."
+    return own if (own := str(name).removesuffix("_na")) in table.cont_names else name
 
 
-def usual_unknowns(learn: Learner) -> dict[Hashable, float]:
-    "For each categorical column, the share of new rows that can be expected to be missing or unknown."
+def _is_blank(table: Any, name: Any) -> Any:
+    "For each row, whether the column is missing or unknown. In a column from `FillMissing`, 2 says so."
+    return table.items[name].to_numpy() == (0 if _own_name(table, name) == name else 2)
+
+# %% ../../../../nbs/core/checks/predictions/categories.ipynb #d3bcf44c
+def usual_unknowns(learn: Learner, names: Iterable[Hashable] = ()) -> dict[Hashable, float]:
+    "The share of new rows that can be expected to be missing or unknown, for `names` or all categorical columns."
     table = table_of(loaders_of(learn).get("training"))
     if table is None or table.items.empty:
         return vars(learn).get("usual_unknowns", {})
     return {
         name: float(np.mean(GAPS_COUNT * _is_blank(table, name) + ~table.items[name].duplicated(keep=False)))
-        for name in table.cat_names
+        for name in names or table.cat_names
     }
 
 # %% ../../../../nbs/core/checks/predictions/categories.ipynb #9eec6926
@@ -56,13 +61,13 @@ def _classes(table: Table | None) -> dict[Hashable, Any]:
 
 
 def _unknown_shares(learn: Learner, train: Source, new: Source) -> Iterator[tuple[Hashable, float]]:
-    table = new.table
+    table: Any = new.table
     for name in _classes(table) if new.n_items > 1 else ():
         unknown = _is_blank(table, name)
-        if new.split == "validation" and train.n_items:
+        if new.split == "validation" and train.table:
             unknown |= ~table.items[name].isin(train.table.items[name]).to_numpy()
-        if is_mostly(unknown) and is_mostly(unknown, usual_unknowns(learn).get(name, USUAL_IF_NOT_NOTED)):
-            yield name, unknown.mean()
+        if is_mostly(unknown) and is_mostly(unknown, usual_unknowns(learn, [name]).get(name, USUAL_IF_NOT_NOTED)):
+            yield _own_name(table, name), unknown.mean()
 
 # %% ../../../../nbs/core/checks/predictions/categories.ipynb #94f63205
 @check("input-shift")
@@ -71,13 +76,14 @@ def unknown_categories(at: NewItems | FirstBatches | Inspection) -> Iterator[Fin
     train, new = (at.train, at.new) if isinstance(at, NewItems) else split_sources(at.learn)
     if shares := dict(_unknown_shares(at.learn, train, new)):
         name, *_ = shares
-        known = listed(map(repr, _classes(new.table)[name][1:]))
+        known = listed(map(repr, _classes(new.table).get(name, ())[1:]))
         yield warning(
             "input-shift",
             f"Column {listed(map(repr, shares))} is missing, or has values new to the model, in most {new.split} rows.",
-            f"that is {shares[name]:.0%} of them in {name!r}, whose categories are {known}",
+            f"that is {shares[name]:.0%} of them in {name!r}",
+            known and f"its categories are {known}",
             fix="Give the column the type and the spelling that it had in training, and fill its gaps. "
-            "If its values really are new, train on rows that have them, or take the column out of cat_names.",
+            "If its values really are new, train on rows that have them, or leave the column out of the model.",
             columns=[*shares],
         )
 

@@ -114,10 +114,10 @@ def _has_samples(at: NewItems) -> bool:
     return has_items and at.train.table is None and bool(input_sample(at.xb))
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #2293aa0d
-def _column_values(at: NewItems) -> np.ndarray:
+def _column_values(at: NewItems, table: Any) -> np.ndarray:
     if at.new.n_items > 1 or len(at.xb) < 2:
         return spread_sample(at.new)[0]
-    mean, std = np.reshape([*statistics(at.new.table).values()], (-1, 2)).T
+    mean, std = np.reshape([*statistics(table).values()], (-1, 2)).T
     return at.xb[1].cpu().double().numpy() * std + mean
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #19ef3639
@@ -133,7 +133,7 @@ def _other_scale(names: list[Any], values: np.ndarray, usual: str) -> Finding:
     return warning(
         "input-shift",
         f"The new items are on another scale than the training items{where}, so the predictions cannot be trusted.",
-        f"{f'column {names[0]!r}' if names else 'the input'} runs from {span(values)}; in training: {usual}",
+        f"{f'column {names[0]!r}' if names else 'the input'} is {span(values)} here, and was {usual} in training",
         fix="Give the new items the units and the scaling that the training items had. "
         "If the values have really changed, train on items like these.",
         columns=names,
@@ -147,7 +147,7 @@ def other_scale(at: NewItems) -> Iterator[Finding]:
     if new.split != "test" or not new.n_items:
         return
     if train.table is not None and new.table is not None:
-        values, (mean, std) = _column_values(at), _reference(train)
+        values, (mean, std) = _column_values(at, new.table), _reference(train)
         if far := np.flatnonzero(far_columns(values, mean, std)).tolist():
             usual = f"{mean[far[0]]:.4g} give or take {std[far[0]]:.2g}"
             yield _other_scale([*new.table.cont_names[far]], values[:, far[0]], usual)

@@ -63,7 +63,7 @@ def _watched(name: str, stock: Method, learn: Learner, /, *args: Any, **kwargs: 
         return stock(learn, *args, **kwargs)
     options, reporter = by_name(stock, name, args, kwargs), reporter_of(learn)
     watch = _PredictionCheck(reporter, options.get("act") or getcallable(learn.loss_func, "activation"))
-    if not options.get("inner") or getattr(dataset_of(options.get("dl")), "split_idx", 0):
+    if not options.get("inner") or getattr(dataset_of(options.get("dl")), "split_idx", None):
         options["cbs"] = [*L(options.get("cbs")), watch]
     with crash_explained(learn):
         result = stock(learn, **options)
