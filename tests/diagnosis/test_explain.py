@@ -77,7 +77,7 @@ def test_a_guards_error_gives_its_own_findings():
 def test_a_bug_of_the_users_own_gets_no_guess(guard):
     learn = make(guard=guard)
     learn.model.register_forward_hook(lambda *_: {}["key"])
-    for action in (lambda: learn.fit(1), learn.get_preds, lambda: 1 / 0, lambda: course.wine['Ash']):
+    for action in (lambda: learn.fit(1), learn.get_preds, lambda: 1 / 0, lambda: course.wine["Ash"]):
         error = raised(action)
         assert not isinstance(error, GuardError)
         assert [(f.code, f.fix, "exception" in f.evidence) for f in explain(error)] == [("unexplained", "", True)]

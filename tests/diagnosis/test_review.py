@@ -150,7 +150,9 @@ def test_a_wrong_tag_among_several():
     tags = torch.stack([Y == 0, Y == 6, Y == 4], 1).float()
     wrong = {*(Y == 0).nonzero()[::20, 0].tolist(), *(Y == 3).nonzero()[::20, 0].tolist()}
     tags[list(wrong), 0] = 1 - tags[list(wrong), 0]
-    report = trained(lambda: on_tensors(X, tags, mlp(64, 3), BCEWithLogitsLossFlat(), metrics=accuracy_multi), 10).review()
+    report = trained(
+        lambda: on_tensors(X, tags, mlp(64, 3), BCEWithLogitsLossFlat(), metrics=accuracy_multi), 10
+    ).review()
     assert named(report) <= wrong and is_close(named(report), wrong, 1 / 3)
     assert "labelled '0', but looks like not '0'" in set(report.bad_items.problem)
 

@@ -112,6 +112,13 @@ def test_files_in_several_datasets():
     assert named(data.ConcatDataset([joined, [0]]), [0, 3], "training").names == [0, 3]
 
 
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_subset_takes_its_indices_in_any_form(kind):
+    rows, files = Datasets(pd.DataFrame({"n": range(4)}, index=[70, 80, 90, 99])), Datasets(Files().paths)
+    names = [named(data.Subset(dataset, kind([3, 1])), [1], "training").names for dataset in (rows, files)]
+    assert repr(names) == "[[80], ['scans/1.png']]"
+
+
 def test_the_line_that_drops_files_drops_only_those():
     scope = {"files": [Path(f"it's {n}.png") for n in range(4)]}
     items = named(Datasets(scope["files"]), [1, 2], "training")

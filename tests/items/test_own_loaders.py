@@ -14,9 +14,17 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.vision.data import ImageBlock, MaskBlock
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, default_collate, random_split
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    default_collate,
+    random_split,
+)
 
-import fastai_guard  # noqa: F401
+import fastai_guard
 
 
 def rows(nan_at=()):
@@ -41,6 +49,20 @@ def test_a_sampler_decides_which_items_are_in_a_split():
     assert not findings(sampled(items, range(60)), sampled(items, range(60, 80)))
     [leak] = findings(sampled(items, range(65)), sampled(items, range(60, 80)))
     assert leak.message.startswith("5 of 20") and leak.evidence["items"] == [*range(60, 65)]
+
+
+def test_a_dataset_of_any_length_starts_a_fit_at_once():
+    class Endless(Dataset):
+        def __len__(self):
+            return 10**12
+
+        def __getitem__(self, n):
+            return torch.rand(64), n % 10
+
+    dls = DataLoaders(*(DataLoader(Endless(), 8, sampler=SequentialSampler(range(16))) for _ in range(2)))
+    learn = Learner(dls, mlp(64, 10), loss_func=CrossEntropyLossFlat(), cbs=fastai_guard.GuardCB())
+    learn.fit(1)
+    assert not learn.guard.findings
 
 
 def test_a_batch_sampler_may_keep_sizes_apart():

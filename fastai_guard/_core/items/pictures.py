@@ -55,7 +55,7 @@ NEIGHBOURS = 12
 MOST_DISTANCE = 0.2  # of that to the third neighbour further out
 
 
-def close_pairs(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
+def close_pairs(thumbnails: np.ndarray) -> Iterator[tuple[Any, Any]]:
     "The pairs of rows that are far closer to each other than to the rest, the lower one first."
     from scipy.spatial import KDTree
 

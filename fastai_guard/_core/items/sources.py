@@ -370,10 +370,8 @@ class TorchSource(Source):
 
 # %% ../../../nbs/core/items/sources.ipynb #e8c1ffd6
 def _split_of(learn: Learner, loader: object) -> str:
-    loaders = loaders_of(learn)
-    splits = [split for split, own in loaders.items() if own is loader]
-    splits = splits or [split for split, own in loaders.items() if dataset_of(own) is dataset_of(loader)]
-    return splits[-1] if splits else "test"
+    splits = {id(thing): split for split, own in loaders_of(learn).items() for thing in (own, dataset_of(own))}
+    return splits.get(id(loader)) or splits.get(id(dataset_of(loader)), "test")
 
 
 def source_of(

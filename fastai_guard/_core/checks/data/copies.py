@@ -11,7 +11,7 @@ __all__ = ['Pairs', 'NO_PAIRS', 'MARGIN_OVER_CHANCE', 'MARGIN_OVER_NEAR_MATCHES'
 # %% ../../../../nbs/core/checks/data/copies.ipynb #54f5dc59
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -31,7 +31,7 @@ from fastai_guard._core.items.tables import (
 )
 
 # %% ../../../../nbs/core/checks/data/copies.ipynb #784c0f0c
-Pairs = pd.Series  # Its index has the positions of some items, and its values those of their twins
+Pairs: TypeAlias = pd.Series  # Its index has the positions of some items, and its values those of their twins
 NO_PAIRS = Pairs(dtype=int)
 
 
@@ -60,7 +60,7 @@ def join_copied_pictures(contents: Sequence[Content]) -> None:
     places = {each.digests[n]: (each, n) for each in contents for n in each.thumbnails}  # exact copies count once
     if not places:
         return
-    digests, original = list(places), dict[int, int]()
+    digests, original = list(places), dict[Hashable, Any]()
     for pair in close_pairs(np.array([each.thumbnails[n].ravel() for each, n in places.values()])):
         earlier, later = both = [digests[row] for row in pair]
         pictures = (picture_in(each.source.inputs_at(n)) for each, n in map(places.__getitem__, both))
@@ -89,7 +89,9 @@ def _chances(table: Table, columns: list[Hashable], distinct: np.ndarray, twins:
     if shares.mean(0).min() > FINE_COLUMN and not are_rare:
         return np.ones(len(twins))
     chances = np.maximum(shares[rows.searchsorted(twins)], shares.mean(0))
-    hashes = pd.util.hash_array(values.ravel()).reshape(values.shape) * np.arange(1, 2 * len(columns), 2, np.uint64)
+    hashes = pd.util.hash_array(values.ravel()).reshape(values.shape) * np.arange(
+        1, 2 * len(columns), 2, dtype=np.uint64
+    )
     near = chances @ _share_equal(hashes.sum(1, keepdims=True) - hashes).mean(0)
     return np.maximum(chances.prod(1) * MARGIN_OVER_CHANCE, near * MARGIN_OVER_NEAR_MATCHES)
 

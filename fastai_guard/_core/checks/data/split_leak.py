@@ -7,7 +7,7 @@ __all__ = ['pairs_by_name', 'leaks', 'leak_by_name']
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #7788f0cb
 import filecmp
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from os.path import basename, getsize, isfile
 from typing import Any
 
@@ -66,7 +66,8 @@ def _addresses(dataset: Any) -> np.ndarray:
 
 def _same_objects(train: Any, valid: Any) -> Pairs:
     if not isinstance(train, Datasets | TfmdLists):
-        return equal_pairs(_addresses(train), _addresses(valid))
+        may_share = any(isinstance(each, Subset | ConcatDataset | list | L) for each in (train, valid))
+        return equal_pairs(_addresses(train), _addresses(valid)) if may_share else NO_PAIRS
     splits = [list(split) for split in train.splits[:2] if isinstance(split, list | L)]  # those of the whole set
     return equal_pairs(*splits) if list(map(len, splits)) == [len(train), len(valid)] else NO_PAIRS
 
@@ -89,10 +90,10 @@ def _confirmed(train: Source, valid: Source, pairs: Pairs, is_same_origin: bool)
     return pairs if equal.any() or np.ptp(_digests(train, read.head(1).repeat(8))) else NO_PAIRS
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #2a65aba6
-def _chosen(source: Source) -> np.ndarray:
+def _chosen(source: Source) -> Collection[int]:
     "The positions that the loader can draw."
     indices = sampled(source.loader)
-    return np.unique(indices) if len(indices) and np.ndim(indices[0]) == 0 else np.arange(source.n_items)
+    return np.unique(indices) if len(indices) and np.ndim(indices[0]) == 0 else range(source.n_items)
 
 
 def pairs_by_name(train: Source, valid: Source) -> Pairs:
@@ -145,16 +146,17 @@ def _finding(train: Source, valid: Source, pairs: Pairs, by_name: bool) -> Findi
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #8b1f450b
 def leaks(train: Source, valid: Source, copied: Pairs = NO_PAIRS) -> Iterator[Finding]:
     "The findings for items in both splits: those of the same name, and those that were `copied` under another."
-    if not all(source.is_indexed and source.n_items for source in (train, valid)):
+    in_train, in_valid = _chosen(train), _chosen(valid)
+    is_unsplit = train.dataset is valid.dataset and train.n_items in (len(in_train), len(in_valid))
+    if is_unsplit or not all(source.is_indexed and source.n_items for source in (train, valid)):
         return
     by_name = pairs_by_name(train, valid)
-    found = [by_name, copied.drop(by_name.index, errors="ignore")]
-    in_train, in_valid = _chosen(train), _chosen(valid)
-    found = [pairs[pairs.isin(in_train) & pairs.index.isin(in_valid)] for pairs in found]
-    is_one_set = len(in_train) == len(in_valid) <= sum(map(len, found)) / MOSTLY
-    is_unsplit = train.dataset is valid.dataset and train.n_items in (len(in_train), len(in_valid))
-    if not is_one_set and not is_unsplit:
-        yield from (_finding(train, valid, pairs, pairs is found[0]) for pairs in found if len(pairs))
+    by_name, copied = (
+        pairs[pairs.isin(in_train) & pairs.index.isin(in_valid)] if len(pairs) else pairs
+        for pairs in (by_name, copied.drop(by_name.index, errors="ignore"))
+    )
+    if not len(in_train) == len(in_valid) <= (len(by_name) + len(copied)) / MOSTLY:
+        yield from (_finding(train, valid, pairs, pairs is by_name) for pairs in (by_name, copied) if len(pairs))
 
 
 @check("split-leak")
