@@ -11,7 +11,7 @@ from two_ranks import RANK, broadcast_on_cpu, fit, together
 
 
 def tune_and_fit(learn):
-    rate = learn.tune_lr(budget=250, show_plot=False)
+    rate = learn.tune_lr(budget=250, epochs=63, show_plot=False)
     fit(learn)
     return rate
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import apps
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,7 +37,9 @@ from kit import (
 from torch import nn
 
 from fastai_guard import GuardCB
-from fastai_guard._core.trials.running import Budget, run_trial, with_runner
+from fastai_guard._core.sweep.tune_lr import RateSearch, _FineTuneWatcher
+from fastai_guard._core.trials import running
+from fastai_guard._core.trials.running import Budget, TrialWatcher, one_cycle, with_runner
 
 TASKS = {
     "Adam": lambda: on_tensors(*digits(1797), mlp(64, 10), F.cross_entropy, opt_func=Adam),
@@ -48,8 +51,16 @@ TASKS = {
 
 
 def tuned(learn, budget=250, **options):
-    "The default here is the smallest budget that buys trials."
+    "The default here buys three trials, for a fit that is long enough to be worth them."
+    options.setdefault("epochs", math.ceil(250 / len(learn.dls.train)))
     return learn.tune_lr(budget=budget, show_plot=False, **options)
+
+
+def spent(learn, **options):
+    "How many batches `tune_lr` trains on."
+    batches = []
+    learn.tune_lr(show_plot=False, cbs=Callback(after_backward=lambda _: batches.append(None)), **options)
+    return len(batches)
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +85,22 @@ def test_the_rate_trains_nearly_as_well_as_the_best(task):
 
 @pytest.mark.parametrize("budget", [20, 100, 270])
 def test_the_budget_holds(budget):
-    batches = []
-    make(cbs=[Callback(after_backward=lambda _: batches.append(None))]).tune_lr(budget=budget, show_plot=False)
-    assert 0 < len(batches) <= budget
+    assert 0 < spent(make(), budget=budget, epochs=1000) <= budget
+
+
+@pytest.mark.parametrize("options, most", [({}, 100), (dict(epochs=1), 100), (dict(epochs=26, fine_tune=True), 216)])
+def test_it_costs_no_more_than_the_fit_or_one_sweep(options, most):
+    assert most - 20 < spent(make(splitter=body_and_head), **options) <= most
+
+
+def test_it_stops_once_the_best_rate_has_a_worse_one_on_each_side():
+    assert 200 < spent(start(TASKS["Adam"]), epochs=10) <= 340
+
+
+@pytest.mark.parametrize("options", [dict(epochs=0), dict(epochs=1e-3), dict(epochs=True), dict(fine_tune="yes")])
+def test_a_bad_plan_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        make().tune_lr(**options)
 
 
 def test_a_budget_too_small_to_choose_with_is_refused():
@@ -122,7 +146,7 @@ def test_a_frozen_model_gets_the_usual_diagnosis():
 @pytest.mark.parametrize("budget", [0, -1, 100.0, True, None, "400"])
 def test_the_budget_is_a_whole_number(budget):
     with pytest.raises(ValueError, match="budget"):
-        tuned(make(), budget)
+        tuned(make(), budget, epochs=1)
 
 
 @pytest.mark.parametrize("scale", [1e-2, 1e4])
@@ -208,16 +232,14 @@ def test_every_trial_sees_the_same_batches_and_the_same_mix_of_a_sorted_validati
     )
     tuned(learn, cbs=note)
     untrained, *trials = runs[2:]
-    assert len(trials) == 3 and all(run == {True: trials[0][True], False: untrained[False]} for run in trials)
-    assert len(untrained[False]) == 320 and len(set(untrained[False])) == 10 and not learn.dls.valid.shuffle
+    assert len(trials) >= 2 and all(run == {True: trials[0][True], False: untrained[False]} for run in trials)
+    assert len(untrained[False]) == 640 and len(set(untrained[False])) == 10 and not learn.dls.valid.shuffle
 
 
 def test_under_accumulation_the_runs_are_counted_in_steps(usual):
-    batches = []
-    learn = make(dl=dict(bs=8), cbs=[GradientAccumulation(32), Callback(after_backward=lambda _: batches.append(1))])
-    assert usual / 5 < tuned(learn, 400) < usual * 5 and len(batches) <= 400
-    with pytest.raises(ValueError, match="at least 80"):
-        tuned(learn, 79)
+    steps = []
+    learn = make(dl=dict(bs=8), cbs=[GradientAccumulation(32), Callback(after_step=lambda _: steps.append(1))])
+    assert usual / 5 < tuned(learn, 100) < usual * 5 and 80 < len(steps) <= 100
 
 
 def test_it_works_under_mixed_precision(usual):
@@ -246,9 +268,9 @@ def test_a_guard_in_cbs_keeps_the_findings_of_every_run_and_each_is_shown_once()
 
 def test_it_shows_one_bar_one_line_and_a_plot(capsys):
     learn = make().add_cb(ProgressCallback)
-    rate = learn.tune_lr(budget=250)
+    rate = learn.tune_lr(budget=250, epochs=32)
     [line] = [line for line in capsys.readouterr().out.splitlines() if "learn." in line]
-    assert line.endswith(f"learn.fit_one_cycle(5, {rate})")
+    assert line.endswith(f"learn.fit_one_cycle(32, {rate})")
     drawn = {line.get_label(): line.get_xdata() for line in plt.gca().lines}
     assert len(drawn["sweep"]) > 50 and len(drawn["trials"]) and drawn[f"pick: {rate}"][0] == rate
     plt.close("all")
@@ -267,7 +289,8 @@ def test_fastais_learners_train_afterwards_as_if_it_had_not_run(app):
 
 
 @pytest.mark.parametrize("app", ["tabular", "language_model", "text_classifier"])
-def test_a_sample_of_fastais_validation_loaders_is_the_same_each_time_and_their_order_comes_back(app):
+def test_a_sample_of_fastais_validation_loaders_is_the_same_each_time_and_their_order_comes_back(app, monkeypatch):
+    monkeypatch.setattr(running, "VALID_BATCHES", 2)
     learn = apps.build(app)
     learn.dls.valid = learn.dls.train.new(shuffle=False)
 
@@ -275,7 +298,7 @@ def test_a_sample_of_fastais_validation_loaders_is_the_same_each_time_and_their_
         return [batch[-1].tolist() for batch in learn.dls.valid]
 
     def trials(runner):
-        return [run_trial(Budget(runner, 9, id), 1e-3, steps, valid_batches=2) for steps in (0, 3)]
+        return [TrialWatcher(Budget(runner, 9), one_cycle(learn, 1e-3), steps).run() for steps in (0, 3)]
 
     before, seen = targets(), []
     with_runner(learn, Callback(before_batch=lambda cb: cb.training or seen.append(cb.y.tolist())), trials)
@@ -286,3 +309,110 @@ def test_on_an_accelerator_the_model_stays_there(usual):
     learn = make(dl=dict(device="sim"))
     learn.model.to("sim")
     assert usual / 5 < tuned(learn) < usual * 5 and {p.device.type for p in learn.model.parameters()} == {"sim"}
+
+
+def test_a_sorted_pytorch_loader_is_sampled_from_end_to_end():
+    x, y = digits(1797)
+    rows, seen = list(zip(x, y, strict=True)), set()
+    learn = start(on_rows, rows[:320], [], mlp(64, 10), F.cross_entropy)
+    learn.dls.valid = torch.utils.data.DataLoader(sorted(rows[320:], key=lambda row: int(row[1])), batch_size=16)
+    note = Callback(before_batch=lambda cb: cb.training or seen.add(tuple(cb.y.tolist()) + (cb.iter,)))
+    tuned(learn, 200, cbs=note)
+    assert len(seen) == 19 and len({batch[0] for batch in seen}) >= 9
+
+
+def test_a_trial_for_fine_tune_has_the_stages_and_rates_of_fine_tune():
+    def record(call):
+        runs, learn = [], make(splitter=body_and_head)
+        note = Callback(
+            before_fit=lambda _: runs.append([]),
+            after_backward=lambda cb: runs[-1].append(
+                [cb.model[0].weight.requires_grad, *(h[key] for h in cb.opt.hypers for key in ("lr", "mom"))]
+            ),
+        )
+        call(learn, note)
+        return runs
+
+    def one_trial(learn, note):
+        with_runner(learn, note, lambda runner: _FineTuneWatcher(RateSearch(runner, 40, 4, True), 0.01, 40).run())
+
+    [trial], (frozen, unfrozen) = record(one_trial), record(lambda learn, note: learn.fine_tune(4, 0.01, cbs=note))
+    assert np.allclose(trial, frozen + unfrozen, rtol=1e-3, atol=1e-9)
+
+
+def test_a_fragile_body_lowers_the_rate_for_fine_tune():
+    def rate(gain):
+        learn = start(lambda: on_tensors(*digits(1797), mlp(64, 10), F.cross_entropy, splitter=body_and_head))
+        learn.fit_one_cycle(2, 2e-2)
+        learn.model[-1].reset_parameters()
+        learn.model[0].weight.data /= gain  # the same function, from weights that a step changes far more
+        learn.model[0].register_forward_pre_hook(lambda _, xb: xb[0] * gain)
+        learn.opt = None
+        learn.freeze()
+        return learn.tune_lr(epochs=1, fine_tune=True, show_plot=False)
+
+    assert rate(3000) < rate(1) / 3
+
+
+def test_tuning_for_fine_tune_leaves_no_trace_and_no_finding(capsys):
+    def tune(learn):
+        rate = tuned(learn, 200, fine_tune=True)
+        assert f"learn.fine_tune(32, {rate})" in capsys.readouterr().out and not codes(learn)
+
+    assert not differing(after(lambda _: None), after(tune))
+
+
+def test_a_frozen_learner_is_offered_a_fine_tune_that_works(capsys):
+    learn = make(splitter=body_and_head)
+    learn.freeze()
+    learn.tune_lr(show_plot=False)
+    exec(capsys.readouterr().out.rpartition(": ")[2], {"learn": learn})
+    plt.close("all")
+    assert learn.model[0].weight.requires_grad and learn.validate()[0] < 1
+
+
+def test_a_long_fit_that_would_learn_its_items_by_heart_gets_a_lower_rate():
+    x, y = data()
+    y[::4] = y[::4].roll(1)  # wrong labels, which only memory can fit
+
+    def loss_at(rate):
+        learn = make(partial(mlp, 64, 10, width=128), xy=(x, y), guard=False)
+        learn.fit_one_cycle(80, rate or learn.tune_lr(epochs=80, show_plot=False))
+        return learn.validate()[0]
+
+    for_a_few = make(partial(mlp, 64, 10, width=128), xy=(x, y)).tune_lr(show_plot=False)
+    assert loss_at(None) < 0.7 * loss_at(for_a_few)
+
+
+def test_on_a_plateau_it_looks_higher():
+    learn = start(lambda: on_tensors(*digits(1797), sigmoids(), F.cross_entropy, opt_func=SGD))
+    learn.fit_one_cycle(9, learn.tune_lr(epochs=9, show_plot=False))
+    assert learn.validate()[0] < 1.7 and not codes(learn)
+
+
+def sigmoids():
+    return nn.Sequential(nn.Linear(64, 32), nn.Sigmoid(), nn.Linear(32, 32), nn.Sigmoid(), nn.Linear(32, 10))
+
+
+class Unreadable(list):
+    def __getitem__(self, n):
+        if n == 7:
+            raise OSError("cannot identify image file")
+        return super().__getitem__(n)
+
+
+def with_bad_item(fault, **options):
+    x, y = data()
+    y[7] = y[263] = 99 if fault == "target-out-of-range" else 0
+    rows, kind = list(zip(x, y, strict=True)), Unreadable if fault == "bad-item" else list
+    learn = start(on_rows, kind(rows[:256]), kind(rows[256:]), net(), F.cross_entropy, guard=False)
+    return learn.add_cb(GuardCB(**options))
+
+
+@pytest.mark.parametrize("fault", ["bad-item", "target-out-of-range"])
+def test_with_recover_it_passes_over_bad_items(usual, fault):
+    learn = with_bad_item(fault, recover=True)
+    assert usual / 5 < tuned(learn, 200) < usual * 5 and codes(learn) == {fault}
+    assert {finding.severity for finding in learn.guard.findings} == {"repaired"}
+    with fails_with(fault):
+        tuned(with_bad_item(fault))

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #973d3508
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -47,7 +47,7 @@ from ..items.sources import source_of
 from ..state.callbacks import OwnCallback
 from ..state.optimizers import groups
 from ..state.snapshot import Pinned, Snapshot, limits_of
-from ..trials.running import Budget, Runner, progress_over
+from ..trials.running import Budget, Runner
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #0b62d37f
 class _OneBatch(Watcher):
@@ -129,8 +129,8 @@ def _train(learn: Learner, collector: Collector, snapshot: Snapshot, batches: in
     if num_distrib() > 1 or "gan_trainer" in vars(learn) or any(map(is_lazy_module, learn.model.modules())):
         return "Not tried: training, which is not possible with a GAN, new lazy layers, or several processes."
     runner = Runner(learn, snapshot, Collector(guards_of(learn)), L(GuardCB(ignore=collector.ignore)))
-    with collector.collecting(), progress_over(learn, batches) as show_progress:
-        return experiments(Budget(runner, batches - 1, show_progress), collector)  # one batch has been run
+    with collector.collecting(), closing(Budget(runner, batches - 1)) as budget:  # one batch has been run
+        return experiments(budget, collector)
     return "The trial of training ended in the error above."
 
 
