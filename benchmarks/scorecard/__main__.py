@@ -19,8 +19,10 @@ from .course import judged
 from .faults import FAULTS
 from .recipes import RECIPES
 from .scoring import Outcome, Stock, Verdict, run_fault, run_guarded, run_inspections, run_stock
-from .slips import SLIPS
+from .slips import LATER, SLIPS
 from .traits import traits_of
+
+STEPS = SLIPS | {"written later": LATER}
 
 
 def arguments() -> argparse.Namespace:
@@ -68,7 +70,7 @@ def score_faults(recipes: list[str], args: argparse.Namespace) -> list[Verdict]:
 
 def run_slip(step: str, name: str) -> tuple[bool, bool, str]:
     os.chdir(tempfile.mkdtemp(dir=Path.cwd().parent))
-    return judged(SLIPS[step][name])
+    return judged(STEPS[step][name])
 
 
 def main() -> int:
@@ -92,7 +94,7 @@ def main() -> int:
         ]
         sections[2:2] = [report.faults(verdicts), report.misses(verdicts)]
     if args.only in (None, "slips"):
-        names = [(step, name) for step, slips in SLIPS.items() for name in slips]
+        names = [(step, name) for step, slips in STEPS.items() for name in slips]
         results = dict(zip(names, run_all(run_slip, names, args.processes), strict=True))
         details += [(name, [said]) for (_, name), (*_, said) in results.items()]
         sections.append(report.slips(results))

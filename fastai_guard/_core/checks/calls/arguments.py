@@ -165,6 +165,27 @@ _LOADERS = [
         "Make them all text: df[column] = df[column].astype(str), or str(label) in the label function.",
     ),
     Slip(
+        "MultiCategorize.setups",
+        "b",
+        "int|float|integer|NoneType",
+        "MultiCategoryBlock needs a list of labels for each item, and got {value!r}.",
+        "Return a list from get_y, even for one label or none: [label]",
+    ),
+    Slip(
+        "Tabular.__init__",
+        "error",
+        ".*positional indexers are out.*",
+        "The split names a position beyond the table's last row.",
+        "Give valid_idx or splits as positions from 0 to len(df) - 1, and not as labels from the table's index.",
+    ),
+    Slip(
+        "CollabDataLoaders.from_df",
+        "rating_name",
+        "NoneType",
+        "The table needs a column each for the user, the item and the rating, and has only {ratings.shape[1]}.",
+        "Add the missing column. By default they are the first three, in that order.",
+    ),
+    Slip(
         "RegressionSetup.encodes",
         "o",
         "str",
@@ -222,9 +243,16 @@ _LEARNERS = [
     Slip(
         _BUILDERS,
         "dls",
-        "DataLoader|Dataset|tuple",
+        "DataLoader|Dataset|tuple|list",
         "A learner needs DataLoaders, which hold a training and a validation loader, and got a {kind}.",
         "Pass DataLoaders(train_dl, valid_dl), or for two datasets DataLoaders.from_dsets(train_ds, valid_ds)",
+    ),
+    Slip(
+        _BUILDERS,
+        "dls",
+        "DataFrame|PurePath|str|function|Module",
+        "A learner needs DataLoaders as its first argument, and got a {kind}.",
+        "Pass the loaders first. Build them with ImageDataLoaders.from_folder, TabularDataLoaders.from_df or the like.",
     ),
     Slip(
         "text_classifier_learner",
@@ -327,7 +355,8 @@ _PASSES = "get_preds|validate|tta|show_results|from_learner"
 _NO_ITEMS = (
     "The loader has no items: load_learner gives a learner without its data, and a split may leave none.",
     "After load_learner, build the loaders again: learn.dls = dls, "
-    "or pass dl=learn.dls.test_dl(items, with_labels=True). Otherwise split with valid_pct=0.2.",
+    "or pass dl=learn.dls.test_dl(items, with_labels=True). "
+    "Otherwise check the name of the validation folder (valid=), or split with valid_pct=0.2.",
     "empty-loader",
 )
 _RESULTS = [
@@ -369,6 +398,13 @@ _RESULTS = [
         "DataLoader",
         "The loader was passed in the place of ds_idx, which is the number of one of the learner's own loaders.",
         "Pass it by name: {function}(dl=dl)",
+    ),
+    Slip(
+        "DataLoaders.__getitem__",
+        "error",
+        "IndexError",
+        "There is no loader number {i}. The training loader is 0, and the validation loader 1.",
+        "For test items, pass dl=learn.dls.test_dl(items). To train, give DataLoaders both loaders.",
     ),
     Slip(
         _PASSES,
@@ -499,7 +535,7 @@ _RESULTS = [
         "self.learn.yb|learn.yb",
         "empty",
         "An Interpretation compares predictions with labels, and this loader has none.",
-        "Build the loader with learn.dls.test_dl(items, with_labels=True). Without labels, use learn.get_preds.",
+        "Pass with_labels=True to test_dl, or keep a table's target column. Without labels, use learn.get_preds.",
         "no-labels",
     ),
     Slip(
@@ -568,10 +604,18 @@ _FILES = [
     Slip(
         "load_learner",
         "res",
-        "dict|Module",
-        "{fname} holds only a model's weights or layers, and load_learner needs a whole learner.",
+        "dict",
+        "{fname} holds only a model's weights, and load_learner needs a whole learner.",
         "Build the learner as before, and call learn.load with the file's name, less '.pth'. "
         "Then learn.export() writes a file for load_learner.",
+        "load-mismatch",
+    ),
+    Slip(
+        "load_learner",
+        "res",
+        "Module",
+        "{fname} holds a PyTorch model, and load_learner needs a whole learner.",
+        "Build the loaders, and then: learn = Learner(dls, torch.load({fname!r}, weights_only=False))",
         "load-mismatch",
     ),
     Slip(

@@ -31,6 +31,8 @@ def _namesake(file: Path) -> Path | None:
 # %% ../../../../nbs/core/checks/calls/files.ipynb #f2cd4aa2
 def _missing_file_fix(at: CallFailed, found: Path | None) -> str:
     if at.inside("Learner.load\\w*"):
+        if at.inside("load_encoder") and not (found and found.suffix == ".pth"):
+            return "Call save_encoder(name) on the language model first, and give both learners the same path."
         if found and found.suffix == ".pkl":
             return f"learn = load_learner({str(found)!r})  # learn.load is for the files of learn.save"
         return (
@@ -38,10 +40,12 @@ def _missing_file_fix(at: CallFailed, found: Path | None) -> str:
             if found
             else "Pass the name that you gave learn.save, without '.pth', to a learner with the same path."
         )
-    if found and at.inside("load_learner|predict"):
+    if found and found.suffix != ".pth" and at.inside("load_learner|predict"):
         return f"Pass {str(found)!r}"
     if at.inside("load_learner"):
-        return "Pass the file's whole path. learn.export(name) writes to learn.path / name, beside the data."
+        return (
+            "Pass the whole path of a file from learn.export, which writes into learn.path. For .pth, use learn.load."
+        )
     if at.inside("predict"):
         return "Pass the path of a file that exists. Fetch one from the web first, with download_url."
     return "Correct how the file's name is built: path=, folder=, suff= or csv_fname=, or else get_x and get_y."

@@ -78,13 +78,16 @@ def not_numbers(at: CallFailed) -> Iterator[Finding]:
     table = (batch or at.inside("(Normalize|FillMissing).(setups|encodes)")).get("to")
     if table is None:
         return
-    fixes = dict.fromkeys(table.cont_names, "Move {0!r} from cont_names to cat_names. If it should hold numbers: {1}")
+    fixes = dict.fromkeys(table.cont_names, "Move {0!r} to cat_names (for a date, use add_datepart). {1}")
     if batch:
         fixes |= dict.fromkeys(table.cat_names, "Add Categorify to procs, which numbers the categories.")
-        fixes |= dict.fromkeys(table.y_names, "Check that {0!r} is the target. If it should hold numbers: {1}")
+        fixes |= dict.fromkeys(
+            table.y_names, "Check that {0!r} is the target. For classes, pass y_block=CategoryBlock. {1}"
+        )
     for name in filter(table.items.__contains__, fixes):
         value = first(each for each in table.items[name].dropna() if not isinstance(each, Number))
         if value is not None:
-            convert = f"df[{name!r}] = pd.to_numeric(df[{name!r}], errors='coerce')"
-            fix = convert if at.inside("test_dl") else fixes[name].format(name, convert)
+            convert = f"df[{name!r}] = pd.to_numeric(df[{name!r}])"
+            numbers = f"For numbers, remove any units, turn marks such as '?' into NaN, and then: {convert}"
+            fix = convert if at.inside("test_dl") else fixes[name].format(name, numbers)
             yield fatal("dtype-mismatch", f"Column {name!r} holds {value!r}, which is no number.", fix=fix, column=name)

@@ -33,7 +33,7 @@ def missing_column(at: CallFailed) -> Iterator[Finding]:
     names = list(lookup["self"])
     name = first(key for key in np.ravel(lookup["key"]).tolist() if key not in names)
     near = closest(name, names)
-    fix = f"Write {near!r} in place of {name!r}." if near else f"Use one of those names in place of {name!r}."
+    fix = f"Write {near!r} in place of {name!r}." if near else f"Use one of those names, or add a column {name!r}."
     if at.inside("test_dl|predict"):
         fix = f"Give the new rows what the training rows had: df = df.rename(columns={{{near or ...!r}: {name!r}}})"
         fix = fix if near else f"Give the new rows a column {name!r}, prepared as it was for training."
