@@ -45,7 +45,8 @@ class _PredictionCheck(Callback):
     def __call__(self, event_name: str) -> None:
         if event_name == "after_loss":
             learn = self.learn
-            self.guard_first = self.guard_first or (learn.dl, learn.xb, learn.yb)
+            if not self.guard_first:  # setting a callback's attribute is slow
+                self.guard_first = learn.dl, learn.xb, learn.yb
             if not is_finite(learn.pred):
                 self.guard_findings += findings_at(BadOutput(learn, self.guard_activation), self.guard_reporter)
 
