@@ -91,9 +91,7 @@ def run(half: str) -> None:
                 made[kind] += 1
                 found[kind, "all"] += name in shifted(learn, rows)
                 found[kind, "one"] += name in shifted(learn, rows[:1])
-    print(
-        f"\n| {half.capitalize()}: {len(HALVES[half])} tables | Sets | False | Really new |\n|---|---|---|---|"
-    )
+    print(f"\n| {half.capitalize()}: {len(HALVES[half])} tables | Sets | False | Really new |\n|---|---|---|---|")
     for kind in sets:
         print(f"| {kind} | {sets[kind]} | {false[kind]} | {new[kind]} |")
     print("\n| Change | Columns | Found in a fifth of the rows | Found in one row |\n|---|---|---|---|")

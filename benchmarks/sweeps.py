@@ -64,7 +64,9 @@ def sweeps() -> dict[str, Work]:
 def tunings(budget: int) -> dict[str, Work]:
     return {
         f"`fit_one_cycle` of {budget} batches": lambda learn: learn.fit_one_cycle(budget // len(learn.dls.train)),
-        f"`tune_lr(budget={budget})`": lambda learn: learn.tune_lr(budget=budget, epochs=budget // len(learn.dls.train), show_plot=False),
+        f"`tune_lr(budget={budget})`": lambda learn: learn.tune_lr(
+            budget=budget, epochs=budget // len(learn.dls.train), show_plot=False
+        ),
     }
 
 

@@ -213,7 +213,12 @@ class _Tokens(nn.Module):
 
     def __init__(self, vit: Any) -> None:
         super().__init__()
-        self.patches, self.first, self.positions, self.block = vit.patch_embed, vit.cls_token, vit.pos_embed, vit.blocks[0]
+        self.patches, self.first, self.positions, self.block = (
+            vit.patch_embed,
+            vit.cls_token,
+            vit.pos_embed,
+            vit.blocks[0],
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.block(torch.cat([self.first.expand(len(x), -1, -1), self.patches(x)], 1) + self.positions)

@@ -231,7 +231,9 @@ SHORT = {
     "closing the gap": (lambda: regression(target=lambda y: y + 8), lambda learn: learn.fit(3, 5e-3)),
     "most of the way, and swinging": (
         lambda: regression(target=lambda y: y + 30),
-        lambda learn: learn.fit(4, 0.04, cbs=Callback(before_step=lambda cb: cb.epoch > 1 and cb.opt.set_hyper("lr", 0))),
+        lambda learn: learn.fit(
+            4, 0.04, cbs=Callback(before_step=lambda cb: cb.epoch > 1 and cb.opt.set_hyper("lr", 0))
+        ),
     ),
     "even odds on a rare class": (
         lambda: binary(target=lambda y: (torch.arange(len(y)) % 50 == 0).float()),
