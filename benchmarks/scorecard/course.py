@@ -7,7 +7,6 @@ import shutil
 import sys
 import warnings
 from contextlib import redirect_stdout
-from functools import cache
 from io import StringIO
 from pathlib import Path
 from typing import Any

@@ -190,8 +190,10 @@ LOADERS = {
         (", 'colour']", "], cat_names=['colour']"),
     ),
     "a question mark for a missing number": Slip(
-        f"{TABLE}(wine.assign(ash=['?', *wine.ash[1:]]), procs=[FillMissing, Normalize], cont_names=['ash'], y_names='kind', valid_idx=[5])",
-        r"'ash' holds '\?'", "into NaN",
+        f"{TABLE}(wine.assign(ash=['?', *wine.ash[1:]]), procs=[FillMissing, Normalize], cont_names=['ash'], "
+        "y_names='kind', valid_idx=[5])",
+        r"'ash' holds '\?'",
+        "into NaN",
         ("['?', *wine.ash[1:]]", "[np.nan, *wine.ash[1:]]"),
     ),
     "categories without Categorify": Slip(
@@ -231,11 +233,36 @@ LOADERS = {
         "text_vocab=",
         (" vocab", " text_vocab"),
     ),
-    "one number for MultiCategoryBlock": Slip("DataBlock((ImageBlock, MultiCategoryBlock), get_y=lambda o: len(o.stem)).dataloaders(files)", "list of labels", r"\[label\]", ("len(o.stem)", "[len(o.stem)]")),
-"valid_idx beyond the table": Slip(f"{TABLE}(wine, cont_names=['ash'], y_names='kind', valid_idx=list(range(800, 900)))", "beyond", "positions", ("800, 900", "150, 178")),
-"classes for a table's RegressionBlock": Slip(f"{TABLE}(wine, cont_names=['ash'], y_names='kind', y_block=RegressionBlock)", "'kind' holds", "y_block=CategoryBlock", ("Regression", "Category")),
-"ratings with two columns": Slip("CollabDataLoaders.from_df(ratings[['user', 'rating']])", "has only 2", "Add the missing", ("'user', ", "'user', 'title', ")),
-"a validation folder under another name": Slip(f"{FOLDER}('split', train='training', bs=8).valid.show_batch()", "no items", "valid=", ("bs", "valid='testing', bs")),
+    "one number for MultiCategoryBlock": Slip(
+        "DataBlock((ImageBlock, MultiCategoryBlock), get_y=lambda o: len(o.stem)).dataloaders(files)",
+        "list of labels",
+        r"\[label\]",
+        ("len(o.stem)", "[len(o.stem)]"),
+    ),
+    "valid_idx beyond the table": Slip(
+        f"{TABLE}(wine, cont_names=['ash'], y_names='kind', valid_idx=list(range(800, 900)))",
+        "beyond",
+        "positions",
+        ("800, 900", "150, 178"),
+    ),
+    "classes for a table's RegressionBlock": Slip(
+        f"{TABLE}(wine, cont_names=['ash'], y_names='kind', y_block=RegressionBlock)",
+        "'kind' holds",
+        "y_block=CategoryBlock",
+        ("Regression", "Category"),
+    ),
+    "ratings with two columns": Slip(
+        "CollabDataLoaders.from_df(ratings[['user', 'rating']])",
+        "has only 2",
+        "Add the missing",
+        ("'user', ", "'user', 'title', "),
+    ),
+    "a validation folder under another name": Slip(
+        f"{FOLDER}('split', train='training', bs=8).valid.show_batch()",
+        "no items",
+        "valid=",
+        ("bs", "valid='testing', bs"),
+    ),
     "a missing text": Slip(
         "TextDataLoaders.from_df(reviews.assign(review=[None, *reviews.review[1:]]), **TOK)",
         "is missing",
@@ -303,7 +330,8 @@ LOADERS = {
         (".vocab", ".vocab[0]"),
     ),
     "the text's column after tokenising": Slip(
-        "DataBlock(TextBlock.from_df('review', is_lm=True, tok=BaseTokenizer()), get_x=ColReader('review')).dataloaders(reviews, bs=2)",
+        "DataBlock(TextBlock.from_df('review', is_lm=True, tok=BaseTokenizer()), "
+        "get_x=ColReader('review')).dataloaders(reviews, bs=2)",
         "called 'review'",
         r"ColReader\('text'\)",
         ("Reader('review", "Reader('text"),
@@ -389,7 +417,12 @@ LEARNERS = {
         "metrics=accuracy",
         ("accuracy", "metrics=accuracy"),
     ),
-    "a table as the loaders": Slip("tabular_learner(wine)", "got a DataFrame", "TabularDataLoaders.from_df", ("wine", f"{TABLE}(wine, cont_names=['ash'], y_names='kind')")),
+    "a table as the loaders": Slip(
+        "tabular_learner(wine)",
+        "got a DataFrame",
+        "TabularDataLoaders.from_df",
+        ("wine", f"{TABLE}(wine, cont_names=['ash'], y_names='kind')"),
+    ),
     "a function as the model": Slip(
         "Learner(images(), network).fit(1)", "network itself", r"network\(", ("network", "network()")
     ),
@@ -454,8 +487,18 @@ RESULTS = {
         "dl=loader",
         ("preds(", "preds(dl=learn.dls.valid"),
     ),
-    "a third loader": Slip("learn = vision(); learn.get_preds(ds_idx=2)", "no loader number 2", "test_dl", ("ds_idx=2", "dl=learn.dls.test_dl(files)")),
-"Interpretation on rows without their target": Slip(f"learn = tabular(); {INTERPRET}(learn, dl=learn.dls.test_dl(wine.drop(columns='kind')))", "no-labels", "target column", (".drop(columns='kind')", "")),
+    "a third loader": Slip(
+        "learn = vision(); learn.get_preds(ds_idx=2)",
+        "no loader number 2",
+        "test_dl",
+        ("ds_idx=2", "dl=learn.dls.test_dl(files)"),
+    ),
+    "Interpretation on rows without their target": Slip(
+        f"learn = tabular(); {INTERPRET}(learn, dl=learn.dls.test_dl(wine.drop(columns='kind')))",
+        "no-labels",
+        "target column",
+        (".drop(columns='kind')", ""),
+    ),
     "a loader as ds_idx": Slip(
         "learn = vision(); learn.get_preds(learn.dls.test_dl(files))", "place of ds_idx", "dl=", ("preds(", "preds(dl=")
     ),
@@ -517,9 +560,24 @@ FILES = {
         "remove_cb",
         then="learn.dls = dls; learn.export()",
     ),
-    "a PyTorch model for load_learner": Slip("torch.save(network(), 'net.pkl'); load_learner('net.pkl')", "PyTorch model", "torch.load", "Learner(images(), torch.load('net.pkl', weights_only=False))"),
-"the name of saved weights for load_learner": Slip("vision().save('stage1'); load_learner('stage1')", "there is models/stage1.pth", "use learn.load", ("load_learner", "vision().load")),
-"an encoder that was not saved": Slip("classifier(texts(text_vocab=words().vocab)).load_encoder('words')", "no file", "save_encoder", ("classifier", "language_model().save_encoder('words'); classifier")),
+    "a PyTorch model for load_learner": Slip(
+        "torch.save(network(), 'net.pkl'); load_learner('net.pkl')",
+        "PyTorch model",
+        "torch.load",
+        "Learner(images(), torch.load('net.pkl', weights_only=False))",
+    ),
+    "the name of saved weights for load_learner": Slip(
+        "vision().save('stage1'); load_learner('stage1')",
+        "there is models/stage1.pth",
+        "use learn.load",
+        ("load_learner", "vision().load"),
+    ),
+    "an encoder that was not saved": Slip(
+        "classifier(texts(text_vocab=words().vocab)).load_encoder('words')",
+        "no file",
+        "save_encoder",
+        ("classifier", "language_model().save_encoder('words'); classifier"),
+    ),
     "a Git LFS pointer": Slip(
         "Path('export.pkl').write_text('version 1'); load_learner('export.pkl')",
         "not a whole file",
@@ -663,38 +721,169 @@ SLIPS = {"loaders": LOADERS, "learners": LEARNERS, "results": RESULTS, "files": 
 
 # These were written after the checks, to see how they do on slips that they were not made for. Some are missed.
 LATER = {
-    "a relative path from the wrong folder": Slip(f"{FOLDER}('../input/digits', valid_pct=0.2)", "input/digits is not a folder", "folder that has", ("../input/", "")),
-    "get_text_files in a folder of images": Slip("DataBlock((ImageBlock, CategoryBlock), get_items=get_text_files, get_y=parent_label).dataloaders('digits')", "No items", "endings|get_image_files", ("text_", "image_")),
-    "a label file that is not there": Slip("labels.to_csv('digits/train.csv', index=False); ImageDataLoaders.from_csv('digits')", "no file.*labels.csv", "csv_fname", ("csv('digits')", "csv('digits', csv_fname='train.csv')")),
-    "the ending twice in a table of files": Slip(f"{FRAME}(labels, 'digits', suff='.png')", "no file.*png.png", "suff=", (", suff='.png'", "")),
-    "a label looked up by path in a dictionary of names": Slip(f"{PATHS}('.', files, lambda f: {{x.name: 'a' for x in files}}[f])", "failed on item", "name", ("[f]", "[f.name]")),
-    "a label function with two arguments": Slip(f"{NAMES}('.', files, lambda name, path: name[0])", "positional argument", "work for|one argument", (", path:", ":")),
-    "parent_label is called": Slip(f"{BLOCK}, get_y=parent_label(files[0])).dataloaders(files)", "must be functions", "parent_label|without calling", ("(files[0])", "")),
+    "a relative path from the wrong folder": Slip(
+        f"{FOLDER}('../input/digits', valid_pct=0.2)",
+        "input/digits is not a folder",
+        "folder that has",
+        ("../input/", ""),
+    ),
+    "get_text_files in a folder of images": Slip(
+        "DataBlock((ImageBlock, CategoryBlock), get_items=get_text_files, get_y=parent_label).dataloaders('digits')",
+        "No items",
+        "endings|get_image_files",
+        ("text_", "image_"),
+    ),
+    "a label file that is not there": Slip(
+        "labels.to_csv('digits/train.csv', index=False); ImageDataLoaders.from_csv('digits')",
+        "no file.*labels.csv",
+        "csv_fname",
+        ("csv('digits')", "csv('digits', csv_fname='train.csv')"),
+    ),
+    "the ending twice in a table of files": Slip(
+        f"{FRAME}(labels, 'digits', suff='.png')", "no file.*png.png", "suff=", (", suff='.png'", "")
+    ),
+    "a label looked up by path in a dictionary of names": Slip(
+        f"{PATHS}('.', files, lambda f: {{x.name: 'a' for x in files}}[f])",
+        "failed on item",
+        "name",
+        ("[f]", "[f.name]"),
+    ),
+    "a label function with two arguments": Slip(
+        f"{NAMES}('.', files, lambda name, path: name[0])",
+        "positional argument",
+        "work for|one argument",
+        (", path:", ":"),
+    ),
+    "parent_label is called": Slip(
+        f"{BLOCK}, get_y=parent_label(files[0])).dataloaders(files)",
+        "must be functions",
+        "parent_label|without calling",
+        ("(files[0])", ""),
+    ),
     "Resize without a size": Slip("images(item_tfms=Resize)", "Resize", r"Resize\(", ("Resize", "Resize(8)")),
-    "Resize among the batch_tfms": Slip(f"{FOLDER}('sizes', valid_pct=0.2, bs=8, batch_tfms=Resize(16)).one_batch()", "size", "item_tfms=Resize", ("batch_tfms", "item_tfms")),
-    "masks under another name": Slip("SegmentationDataLoaders.from_label_func('.', files, lambda f: Path('masks', f.stem + '_P.png'))", "no file masks", "get_y|label_func", ("_P.png", ".png")),
-    "two label columns that are not one-hot": Slip(f"{FRAME}(labels.assign(a=1.5, b='x'), 'digits', label_col=['a', 'b'])", "types|numbers and text", "text", ("a=1.5", "a='1.5'")),
-    "one string for two columns": Slip(f"{TABLE}(wine, procs=Normalize, cont_names='ash, hue', y_names='kind')", "called 'ash, hue'", "one of those|list", ("'ash, hue'", "['ash', 'hue']")),
-    "prices with a currency sign": Slip(f"{TABLE}(wine.assign(ash='$' + wine.ash.astype(str)), procs=Normalize, cont_names='ash', y_names='kind')", r"'ash' holds '\$", "strip|replace|remove", ("'$' + wine.ash.astype(str)", "wine.ash")),
-    "a gap only in the validation rows": Slip(f"{TABLE}(wine.assign(ash=wine.ash.where(wine.index > 0)), procs=FillMissing, cont_names='ash', y_names='kind', valid_idx=[0, 1])", "'ash' has a missing", "fillna", ("> 0)", "> 0).fillna(wine.ash.median())")),
-    "a misspelt user column": Slip("CollabDataLoaders.from_df(ratings, user_name='userId')", "called 'userId'", "'user'", ("userId", "user")),
-    "texts without train and valid folders": Slip("TextDataLoaders.from_folder('reviews', **TOK)", "reviews/train", "valid_pct", ("**", "valid_pct=0.2, **")),
-    "a list of loaders for a learner": Slip("Learner(list(pytorch().loaders), nn.Linear(13, 3))", "needs DataLoaders", "DataLoaders", ("list(pytorch().loaders), nn.Linear(13, 3)", "DataLoaders(*pytorch().loaders), nn.Linear(13, 3), CrossEntropyLossFlat()")),
-    "the architecture before the loaders": Slip("vision_learner(resnet18, images(), pretrained=False)", "needs DataLoaders", "first|order", ("resnet18, images()", "images(), resnet18")),
-    "a number as a table's layers": Slip("tabular_learner(tabular().dls, layers=200)", "layers", r"\[200\]", ("200", "[200]")),
-    "a built network for unet_learner": Slip("unet_learner(masks(codes=['a', 'b']), resnet18(), pretrained=False)", "built already", "without parentheses", ("18()", "18")),
-    "one loader for a text classifier": Slip("classifier(texts().train)", "needs DataLoaders", "DataLoaders", (".train", "")),
+    "Resize among the batch_tfms": Slip(
+        f"{FOLDER}('sizes', valid_pct=0.2, bs=8, batch_tfms=Resize(16)).one_batch()",
+        "size",
+        "item_tfms=Resize",
+        ("batch_tfms", "item_tfms"),
+    ),
+    "masks under another name": Slip(
+        "SegmentationDataLoaders.from_label_func('.', files, lambda f: Path('masks', f.stem + '_P.png'))",
+        "no file masks",
+        "get_y|label_func",
+        ("_P.png", ".png"),
+    ),
+    "two label columns that are not one-hot": Slip(
+        f"{FRAME}(labels.assign(a=1.5, b='x'), 'digits', label_col=['a', 'b'])",
+        "types|numbers and text",
+        "text",
+        ("a=1.5", "a='1.5'"),
+    ),
+    "one string for two columns": Slip(
+        f"{TABLE}(wine, procs=Normalize, cont_names='ash, hue', y_names='kind')",
+        "called 'ash, hue'",
+        "one of those|list",
+        ("'ash, hue'", "['ash', 'hue']"),
+    ),
+    "prices with a currency sign": Slip(
+        f"{TABLE}(wine.assign(ash='$' + wine.ash.astype(str)), procs=Normalize, cont_names='ash', y_names='kind')",
+        r"'ash' holds '\$",
+        "strip|replace|remove",
+        ("'$' + wine.ash.astype(str)", "wine.ash"),
+    ),
+    "a gap only in the validation rows": Slip(
+        f"{TABLE}(wine.assign(ash=wine.ash.where(wine.index > 0)), procs=FillMissing, cont_names='ash', "
+        "y_names='kind', valid_idx=[0, 1])",
+        "'ash' has a missing",
+        "fillna",
+        ("> 0)", "> 0).fillna(wine.ash.median())"),
+    ),
+    "a misspelt user column": Slip(
+        "CollabDataLoaders.from_df(ratings, user_name='userId')", "called 'userId'", "'user'", ("userId", "user")
+    ),
+    "texts without train and valid folders": Slip(
+        "TextDataLoaders.from_folder('reviews', **TOK)", "reviews/train", "valid_pct", ("**", "valid_pct=0.2, **")
+    ),
+    "a list of loaders for a learner": Slip(
+        "Learner(list(pytorch().loaders), nn.Linear(13, 3))",
+        "needs DataLoaders",
+        "DataLoaders",
+        (
+            "list(pytorch().loaders), nn.Linear(13, 3)",
+            "DataLoaders(*pytorch().loaders), nn.Linear(13, 3), CrossEntropyLossFlat()",
+        ),
+    ),
+    "the architecture before the loaders": Slip(
+        "vision_learner(resnet18, images(), pretrained=False)",
+        "needs DataLoaders",
+        "first|order",
+        ("resnet18, images()", "images(), resnet18"),
+    ),
+    "a number as a table's layers": Slip(
+        "tabular_learner(tabular().dls, layers=200)", "layers", r"\[200\]", ("200", "[200]")
+    ),
+    "a built network for unet_learner": Slip(
+        "unet_learner(masks(codes=['a', 'b']), resnet18(), pretrained=False)",
+        "built already",
+        "without parentheses",
+        ("18()", "18"),
+    ),
+    "one loader for a text classifier": Slip(
+        "classifier(texts().train)", "needs DataLoaders", "DataLoaders", (".train", "")
+    ),
     "TTA from fastai's first version": Slip("vision().TTA()", "no 'TTA'", "learn.tta", ("TTA", "tta")),
-    "the recorder's plot from fastai's first version": Slip("learn = vision(); learn.fit(1); learn.recorder.plot()", "plot", "plot_lr_find|plot_loss", ("plot()", "plot_loss()")),
-    "top losses of an exported learner": Slip("Interpretation.from_learner(exported()).plot_top_losses(4)", "empty-loader", "learn.dls = dls", "learn = exported(); learn.dls = images(); Interpretation.from_learner(learn).plot_top_losses(4)"),
-    "a dataset for validate": Slip("learn = vision(); learn.validate(dl=learn.dls.valid_ds)", "takes a loader", "test_dl", ("learn.dls.valid_ds", "learn.dls.test_dl(files, with_labels=True)")),
-    "a model's folder twice": Slip("vision().save('best'); vision().load('models/best')", "no file", "best'", ("models/", "")),
-    "an empty export": Slip("Path('export.pkl').touch(); load_learner('export.pkl')", "not a whole file", "again", "exported()"),
-    "a zipped export": Slip("vision().export('split/m.pkl'); shutil.make_archive('m', 'zip', 'split'); load_learner('m.zip')", "zip|archive", "[Uu]npack", "load_learner('split/m.pkl')"),
-    "an encoder's file for learn.load": Slip("language_model().save_encoder('words'); classifier(texts(text_vocab=words().vocab)).load('words')", "do not fit", "load_encoder", (".load(", ".load_encoder(")),
-    "a palette image": Slip("learn, item = vision(), Image.new('P', (16, 16)); learn.predict(item)", "mode P", "convert"),
-    "an array of whole numbers": Slip("learn, item = vision(), np.full((16, 16, 3), 200); learn.predict(item)", "int64", "uint8"),
-    "bytes that are no image": Slip("vision().predict(b'<html>')", "cannot identify", "form that", ("b'<html>'", "files[0].read_bytes()")),
-    "a list as a table's row": Slip("tabular().predict([2.0, 'dark'])", "got a list", "pd.Series", ("[2.0, 'dark']", "pd.Series({'ash': 2.0, 'colour': 'dark'})")),
-    "one row for a table's test_dl": Slip("learn, df = tabular(), wine[:1]; learn.dls.test_dl(df.iloc[0])", "as a DataFrame", "get_preds"),
+    "the recorder's plot from fastai's first version": Slip(
+        "learn = vision(); learn.fit(1); learn.recorder.plot()",
+        "plot",
+        "plot_lr_find|plot_loss",
+        ("plot()", "plot_loss()"),
+    ),
+    "top losses of an exported learner": Slip(
+        "Interpretation.from_learner(exported()).plot_top_losses(4)",
+        "empty-loader",
+        "learn.dls = dls",
+        "learn = exported(); learn.dls = images(); Interpretation.from_learner(learn).plot_top_losses(4)",
+    ),
+    "a dataset for validate": Slip(
+        "learn = vision(); learn.validate(dl=learn.dls.valid_ds)",
+        "takes a loader",
+        "test_dl",
+        ("learn.dls.valid_ds", "learn.dls.test_dl(files, with_labels=True)"),
+    ),
+    "a model's folder twice": Slip(
+        "vision().save('best'); vision().load('models/best')", "no file", "best'", ("models/", "")
+    ),
+    "an empty export": Slip(
+        "Path('export.pkl').touch(); load_learner('export.pkl')", "not a whole file", "again", "exported()"
+    ),
+    "a zipped export": Slip(
+        "vision().export('split/m.pkl'); shutil.make_archive('m', 'zip', 'split'); load_learner('m.zip')",
+        "zip|archive",
+        "[Uu]npack",
+        "load_learner('split/m.pkl')",
+    ),
+    "an encoder's file for learn.load": Slip(
+        "language_model().save_encoder('words'); classifier(texts(text_vocab=words().vocab)).load('words')",
+        "do not fit",
+        "load_encoder",
+        (".load(", ".load_encoder("),
+    ),
+    "a palette image": Slip(
+        "learn, item = vision(), Image.new('P', (16, 16)); learn.predict(item)", "mode P", "convert"
+    ),
+    "an array of whole numbers": Slip(
+        "learn, item = vision(), np.full((16, 16, 3), 200); learn.predict(item)", "int64", "uint8"
+    ),
+    "bytes that are no image": Slip(
+        "vision().predict(b'<html>')", "cannot identify", "form that", ("b'<html>'", "files[0].read_bytes()")
+    ),
+    "a list as a table's row": Slip(
+        "tabular().predict([2.0, 'dark'])",
+        "got a list",
+        "pd.Series",
+        ("[2.0, 'dark']", "pd.Series({'ash': 2.0, 'colour': 'dark'})"),
+    ),
+    "one row for a table's test_dl": Slip(
+        "learn, df = tabular(), wine[:1]; learn.dls.test_dl(df.iloc[0])", "as a DataFrame", "get_preds"
+    ),
 }

@@ -16,7 +16,6 @@ from kit import codes, differing, make, net, weights
 from PIL import Image
 from scorecard import course
 from scorecard.slips import SLIPS
-from PIL import Image
 from torch import nn
 
 import fastai_guard
