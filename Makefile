@@ -54,7 +54,7 @@ test-versions: .venv-oldest/.has-pins .venv-newest/.has-pins
 
 # glibc's heap trimming can slow either side of a comparison by half, so it is pinned.
 # recovery.py reads the best rates that regret.py finds.
-ONLY ?= costs fits sweeps checkpoints data regret recovery stuck fixes shifts review
+ONLY ?= costs fits sweeps checkpoints data regret recovery stuck fixes copies shifts review
 bench: $(VENV)/.has-bench
 	for script in $(ONLY); do \
 		MALLOC_TRIM_THRESHOLD_=4000000000 MALLOC_MMAP_THRESHOLD_=4000000000 PYTHONPATH=tests \

@@ -100,7 +100,7 @@ def check_resume(app, at, company=list, **options):
     with pytest.raises(SystemExit):
         recipe(app, build(app, True, [CheckpointCB("run", every_steps=1), die_at(at), *company()], **options))
     learn = build(app, True, [CheckpointCB("run"), *company()], **options)
-    torch.manual_seed(99)
+    torch.rand(99)  # another seed would be another run
     recipe(app, learn)
     assert state(learn) == state(expected) and codes(learn) <= {"fit-already-done"}
 
