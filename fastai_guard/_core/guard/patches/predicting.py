@@ -7,6 +7,7 @@ __all__ = ['NO_LABELS']
 
 # %% ../../../../nbs/core/guard/patches/predicting.ipynb #283b41e0
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,11 +27,11 @@ from ...checks.predictions.categories import NewRow
 from ...checks.predictions.new_items import NewItems
 from ...checks.registry import faults, findings_at
 from ...fit.callback import guards_of, reporter_of
-from ...fit.context import running
+from ...fit.context import dispatching, running
 from ...fit.wrapping import Method, around, around_each, by_name
 from .explaining import crash_explained
 from ...items.names import dataset_of
-from ...items.sources import source_of, split_sources
+from ...items.sources import length, source_of, split_sources
 
 # %% ../../../../nbs/core/guard/patches/predicting.ipynb #47044958
 class _PredictionCheck(Callback):
@@ -66,7 +67,7 @@ def _watched(name: str, stock: Method, learn: Learner, /, *args: Any, **kwargs: 
     watch = _PredictionCheck(reporter, options.get("act") or getcallable(learn.loss_func, "activation"))
     if not options.get("inner") or getattr(dataset_of(options.get("dl")), "split_idx", None):
         options["cbs"] = [*L(options.get("cbs")), watch]
-    with crash_explained(learn):
+    with crash_explained(learn), nullcontext() if length(options.get("dl")) == 1 else dispatching(learn):
         result = stock(learn, **options)
     for same in groupby(watch.guard_findings, "code").values():
         reporter.report([noted(combined(learn, same), "so some predictions are NaN or inf")])
