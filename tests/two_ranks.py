@@ -119,7 +119,7 @@ def scenarios():
     yield "sync_bn", together(learn, sweep, sync_bn=True) | {"norm": type(learn.model[1]).__name__}
     yield "unbroken", together(saving(None), fine_tune)
     yield "died", together(saving("a", raise_once("after_loss", 7, SystemExit())), fine_tune)
-    yield "resumed", together(saving("a", seed=3), fine_tune)
+    yield "resumed", together(saving("a", seed=None), fine_tune)
     yield "refused", together(saving("a"), fit)
     yield "signalled", together(saving("b", *on_rank_1(send_once("after_pred", 8, signal.SIGINT))), fine_tune)
     late = on_rank_1(send_once("before_validate", 4, signal.SIGINT))

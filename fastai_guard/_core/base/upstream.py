@@ -136,7 +136,8 @@ SCALER_FIELDS = {  # for a GradScaler's `state_dict`: the attribute in use, and 
 # %% ../../../nbs/core/base/upstream.ipynb #59a8eae1
 def dispatched_functions(table: Any) -> list[Any]:
     "The functions behind a transform's `encodes`, `decodes` or `setups`. Anything else has none."
-    return [method.implementation for method in table.methods] if type(table).__module__.startswith("plum.") else []
+    methods = getattr(table, "methods", ()) if str(type(table).__module__).startswith("plum.") else ()
+    return [method.implementation for method in methods]
 
 
 def function_of(transform: Any) -> Any:

@@ -33,11 +33,11 @@ from .context import running
 from .shield import KernelShield
 from ..state import network
 from ..state.callbacks import OwnCallback, keeps_history
-from ..state.generators import GENERATORS
-from ..state.graph import datasets, walk
+from ..state.graph import datasets
 from ..state.marks import ModelMark
 from ..state.objects import refill
 from ..state.records import remember_all
+from ..state.variables import generators_in_code
 
 # %% ../../../nbs/core/fit/replay.ipynb #15b7804e
 def _remember_variables(function: Any) -> Iterator[Callable[[], object]]:
@@ -53,7 +53,6 @@ def _remember_variables(function: Any) -> Iterator[Callable[[], object]]:
             values.append(cell.cell_contents)
             yield partial(setattr, cell, "cell_contents", cell.cell_contents)
     yield from (partial(refill, value, value.copy()) for value in values if type(value) in (list, dict, set))
-    yield remember_all(walk([value for value in values if isinstance(value, GENERATORS)]))
 
 # %% ../../../nbs/core/fit/replay.ipynb #ee14d8e3
 def remember_forward(learn: Learner, functions: Sequence[Any] = ()) -> Callable[[], object]:
@@ -61,7 +60,8 @@ def remember_forward(learn: Learner, functions: Sequence[Any] = ()) -> Callable[
     mark = ModelMark(learn, draws=True)
     mark.set()
     functions = [*functions, *{getattr(type(module), "forward", None) for module in learn.model.modules()}]
-    steps = [mark.undo, *chain.from_iterable(map(_remember_variables, functions))]
+    generators = generators_in_code([learn.loss_func, *functions])
+    steps = [mark.undo, remember_all(generators), *chain.from_iterable(map(_remember_variables, functions))]
     return lambda: [undo() for undo in steps]
 
 # %% ../../../nbs/core/fit/replay.ipynb #5593fcae
@@ -74,7 +74,7 @@ def _put_back(learn: Learner, helpers: Sequence[Any]) -> Iterator[None]:
     with ExitStack() as stack, redirect_stdout(io.StringIO()):
         stack.callback(remember_forward(learn, functions))
         stack.callback(refill, vars(learn), dict(vars(learn)))
-        stack.callback(remember_all(walk(helpers, datasets(learn), [learn, learn.model, learn.dls])))
+        stack.callback(remember_all(helpers, datasets(learn), [learn, learn.model, learn.dls]))
         for module in learn.model.modules():
             stack.callback(setattr, module, "training", module.training)
         yield

@@ -30,6 +30,7 @@ from .tables import input_columns, target_columns
 from ..state.generators import GENERATORS, state_of
 from ..state.graph import SHORT, walk
 from ..state.objects import fields, is_open
+from ..state.variables import generators_in_code
 
 # %% ../../../nbs/core/items/columns.ipynb #1f4a885a
 PER_ROW = (list, tuple, range, Tensor, np.ndarray, pd.DataFrame, pd.Series, pd.Index)
@@ -125,6 +126,7 @@ def _hashes(own: list[Any], read: Callable[[int], Any], positions: range) -> np.
 def computed(source: Source, name: str, read: Callable[[int], Any], in_workers: bool = False) -> Column | None:
     "The column of what `read` gives for each position, unless that differs from one reading to the next."
     own = [thing for thing, _ in walk([source.dataset], [source.dataset]) if isinstance(thing, GENERATORS)]
+    own += generators_in_code([source.dataset])
     work, groups = partial(_hashes, own, read), [range(min(source.n_items, 4))] * 2 + chunks_of(source.n_items, 512)
     with source.reading():
         once, again, *parts = source.in_workers(work, groups) if in_workers else map(work, groups)

@@ -32,7 +32,6 @@ from .content import inputs_and_targets, nonfinite_name
 from .names import SPLITS, Items, Loader, dataset_of, drop_advice, named
 from .tables import table_of
 from ..state.generators import no_draws
-from ..state.graph import walk
 from ..state.objects import fields
 from ..state.records import remember_all
 
@@ -185,7 +184,7 @@ class Source:
             yield
             return
         is_main = get_worker_info() is None  # a worker is in the middle of a pass, and cannot use the accelerator
-        undo, self.is_reading = remember_all(walk([self.loader if is_main else self.dataset], [self.dataset])), True
+        undo, self.is_reading = remember_all([self.loader if is_main else self.dataset], [self.dataset]), True
         try:
             with no_draws([self.device] if self.device and is_main else []):
                 if is_main:

@@ -8,7 +8,7 @@ __all__ = ['Records', 'Capture', 'restore']
 # %% ../../../nbs/core/state/capture.ipynb #16fdde78
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
 from types import GeneratorType
 from typing import Any
@@ -27,6 +27,7 @@ from .graph import DataZone, Onward, Zone, datasets, is_state, traverse
 from .objects import RESOURCES, SavedState, fields, pickled_fields, with_state
 from .optimizers import AnyOptimizer, core, held
 from .records import ObjectRecord, Record, class_to_restore, record_of
+from .variables import generators_in_code
 
 # %% ../../../nbs/core/state/capture.ipynb #7ab4531f
 Records = dict[int, Record]  # by the id that each object had when it was recorded
@@ -133,6 +134,7 @@ class Capture:
     records: Records
     tensors: dict[int, SavedTensor]
     devices: set[torch.device]
+    in_variables: Collection[Any]  # The generators that the learner's code can reach
 
     def __init__(
         self,
@@ -144,13 +146,16 @@ class Capture:
         earlier: "Capture | None" = None,
     ) -> None:
         roots, data = roots + network.scripted_tensors(learn), DataZone(datasets(learn))
+        self.roots = list(map(id, roots))
+        self.in_variables = earlier.in_variables if earlier else generators_in_code(vars(learn).values(), skip)
+        roots += self.in_variables
         known, saved = (earlier.records, earlier.tensors) if earlier else ({}, {})
         known = known | {id(record.thing): record for record in given}
         records, found, snapshots = _record_all(roots, skip, data, known, saved)
         if snapshots:
             records, found, _ = _record_all(roots, skip, data, records | _leaving_alone(snapshots, records), saved)
         objects = [record for record in records.values() if isinstance(record, ObjectRecord)]
-        self.records, self.roots = records, list(map(id, roots))
+        self.records = records
         self.lazy: list[Any] = [record.thing for record in objects if is_lazy_module(record.thing)]
         self.devices = earlier.devices if earlier else network.devices(learn)
         self.generators = {name: generator.get() for name, generator in global_generators(self.devices).items()}
@@ -166,7 +171,8 @@ class Capture:
 
     def __getstate__(self) -> dict[str, Any]:
         roots = [self.records[key].thing for key in self.roots if key in self.records]  # a copy's have other ids
-        return vars(self) | {"roots": list(map(id, roots)), "records": _portable_records(self.records.values(), roots)}
+        records = _portable_records(self.records.values(), roots)
+        return vars(self) | {"roots": list(map(id, roots)), "records": records, "in_variables": ()}
 
 # %% ../../../nbs/core/state/capture.ipynb #c212f526
 def restore(capture: Capture, move_back: bool = False) -> None:

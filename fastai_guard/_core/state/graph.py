@@ -13,7 +13,7 @@ import mmap
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from numbers import Integral
 from typing import Any
 
@@ -91,7 +91,10 @@ def is_log(container: Any, least: int = SHORT) -> bool:
 def has_parts(container: Any, zone: Zone) -> bool:
     "Whether the items of `container` are worth a visit."
     if len(container) <= SHORT:
-        return True
+        is_rows = zone is Zone.DATA and set(map(type, items_of(container))) == {tuple}
+        return not is_rows or any(
+            kind_of(cls) > ObjectKind.ARRAY for cls in set(map(type, chain(*items_of(container))))
+        )
     if zone is Zone.MODEL:
         return not is_log(container)
     return isinstance(container, list) and isinstance(container[0], torch.utils.data.Dataset)

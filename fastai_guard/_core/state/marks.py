@@ -6,7 +6,7 @@
 __all__ = ['Mark', 'ModelMark', 'planned']
 
 # %% ../../../nbs/core/state/marks.ipynb #560bb18b
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Sequence, Set
 from copy import copy
 from functools import partial
 from itertools import starmap
@@ -27,6 +27,7 @@ from .generators import GENERATORS, global_generators
 from .graph import SHORT, Reached, Zone, datasets, is_long_list, scratch_fields, walk
 from .objects import ObjectKind, is_open, items_of, kind_of, refill, slots, with_state
 from .records import LogRecord, record_of
+from .variables import generators_in_code
 
 # %% ../../../nbs/core/state/marks.ipynb #b68dd884
 def _table_of(thing: Any, zone: Zone) -> Any:
@@ -40,14 +41,14 @@ def _table_of(thing: Any, zone: Zone) -> Any:
 
 # %% ../../../nbs/core/state/marks.ipynb #ddab62b5
 class Mark:
-    "The attributes and short containers that `roots` can reach. With `draws`, their generators and the global ones."
+    "The attributes and short containers that `roots` can reach. With `draws`, all that they may draw from."
 
     times_set = 0
 
-    def __init__(self, learn: Learner, roots: Iterable[Any], skip: Iterable[Any] = (), draws: bool = False) -> None:
+    def __init__(self, learn: Learner, roots: Collection[Any], skip: Iterable[Any] = (), draws: bool = False) -> None:
         modules = network.modules(learn).values()
         plumbing = [vars(m).get(name) for m in modules for name in MODULE_PLUMBING]
-        generators = global_generators(network.devices(learn)).values() if draws else ()
+        generators = [*global_generators(network.devices(learn)).values(), *generators_in_code(roots)] if draws else []
         self._walk = partial(walk, [*roots, *generators], datasets(learn), [*skip, *plumbing], long_lists=False)
         found = self._walk()
         self.tables = [table for pair in found if (table := _table_of(*pair)) is not None]

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Function', 'per_class', 'LOADERS', 'RESOURCES', 'SEQUENCES', 'CONTAINERS', 'slots', 'fields', 'pickled_fields',
-           'set_field', 'SavedState', 'is_open', 'ObjectKind', 'kind_of', 'with_state', 'items_of', 'contents',
-           'has_contents', 'refill']
+           'set_field', 'SavedState', 'is_outside', 'is_open', 'ObjectKind', 'kind_of', 'with_state', 'items_of',
+           'contents', 'has_contents', 'refill']
 
 # %% ../../../nbs/core/state/objects.ipynb #4d6ebb0c
 import io
@@ -86,15 +86,18 @@ _OUTSIDE = (sys.stdlib_module_names - {"__main__"}) | set(
 )
 
 # %% ../../../nbs/core/state/objects.ipynb #2bc70987
+def is_outside(module: object) -> bool:
+    "Whether the module of this name belongs to the world outside."
+    return str(module).partition(".")[0] in _OUTSIDE or str(module).startswith("torch._dynamo")
+
+
 @per_class
 def _is_open_class(cls: type) -> bool:
     if issubclass(cls, _ALWAYS):
         return not issubclass(cls, OwnCallback)
     if cls.__name__ in ("SimpleNamespace", "Namespace", "UserDict", "UserList"):
         return True
-    if issubclass(cls, (type, Enum, Learner, SavedState, *RESOURCES)) or cls.__module__.startswith("torch._dynamo"):
-        return False
-    return cls.__module__.partition(".")[0] not in _OUTSIDE
+    return not (issubclass(cls, (type, Enum, Learner, SavedState, *RESOURCES)) or is_outside(cls.__module__))
 
 # %% ../../../nbs/core/state/objects.ipynb #2ca3bde4
 @per_class

@@ -8,9 +8,9 @@ __all__ = ['Tensors', 'Record', 'GeneratorRecord', 'ArrayRecord', 'holds_snapsho
 
 # %% ../../../nbs/core/state/records.ipynb #2176f6ff
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from functools import reduce
-from itertools import filterfalse, islice
+from itertools import filterfalse, islice, starmap
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from fastai_guard._core.state.graph import (
     is_state,
     is_table,
     scratch_fields,
+    walk,
 )
 from .memory import room_for
 from fastai_guard._core.state.objects import (
@@ -44,6 +45,7 @@ from fastai_guard._core.state.objects import (
     slots,
     with_state,
 )
+from .variables import generators_in_code
 
 # %% ../../../nbs/core/state/records.ipynb #7d679ae7
 Tensors = Mapping[int, Tensor]  # the restored tensors, by the ids that they had when they were saved
@@ -251,9 +253,9 @@ def record_of(thing: Any, zone: Zone) -> Record:
     return GeneratorRecord(thing, zone) if kind is ObjectKind.GENERATOR else Record(thing, zone)
 
 # %% ../../../nbs/core/state/records.ipynb #7030609a
-def remember_all(found: Iterable[tuple[Any, Zone]]) -> Callable[[], None]:
-    "A function that puts back each of the objects that `walk` has `found`, but for the values of tensors."
-    records = [record_of(thing, zone) for thing, zone in found]
+def remember_all(roots: Collection[Any], data: Iterable[Any] = (), skip: Collection[Any] = ()) -> Callable[[], None]:
+    "A function that puts back all that `roots` reach, but for the values of tensors. The arguments are `walk`'s."
+    records = list(starmap(record_of, walk([*roots, *generators_in_code(roots, skip)], data, skip)))
 
     def undo() -> None:
         for record in records:

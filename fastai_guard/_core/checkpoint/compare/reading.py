@@ -34,7 +34,6 @@ from ...base.tensors import has_values
 from ...base.upstream import dispatched_functions, hook_tables, unpartial
 from .attributes import constructor_arguments, is_library, options_of
 from fastai_guard._core.checkpoint.compare.code import (
-    closure_of,
     code_digest,
     operands,
     reads,
@@ -48,6 +47,7 @@ from ..format.encoding import PLAIN, child_path, item_step
 from ...items.hashes import file_hash, value_hash
 from ...state.graph import SHORT
 from ...state.objects import fields, is_open, items_of
+from ...state.variables import closure_of
 
 # %% ../../../../nbs/core/checkpoint/compare/reading.ipynb #5731563f
 def is_users_function(thing: object) -> bool:

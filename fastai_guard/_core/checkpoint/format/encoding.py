@@ -201,8 +201,7 @@ def _encoding_of(thing: Any, zone: Zone) -> Callable[..., Node] | None:
         case ObjectKind.GENERATOR:
             return _generator
     if isinstance(thing, dict) or sequence_kind(thing):
-        is_a_row = zone is Zone.DATA and isinstance(thing, tuple) and all(map(torch.is_tensor, thing))
-        return None if is_a_row else _container
+        return _container
     return _object if kind is ObjectKind.OBJECT and is_open(thing) and not isinstance(thing, torch.autocast) else None
 
 # %% ../../../../nbs/core/checkpoint/format/encoding.ipynb #09e1356a

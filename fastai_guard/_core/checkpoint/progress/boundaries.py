@@ -6,7 +6,7 @@
 __all__ = ['Boundary', 'back_at', 'watch_tensors', 'WayBack']
 
 # %% ../../../../nbs/core/checkpoint/progress/boundaries.ipynb #a9329d36
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import filterfalse
 from typing import Any
@@ -38,7 +38,7 @@ def _attributes(learn: Learner) -> dict[str, Any]:
 class Boundary(Mark):
     "The attributes, short containers and generators of a learner, or only of `roots`, at some position."
 
-    def __init__(self, learn: Learner, roots: Iterable[Any] | None = None) -> None:
+    def __init__(self, learn: Learner, roots: list[Any] | None = None) -> None:
         self.learn, self.params, logs = learn, list(network.parameters(learn).values()), logs_of(learn)
         roots = [*hyper_tables(learn.opt), *_attributes(learn).values()] if roots is None else roots
         bars = [cb for cb in learn.cbs if isinstance(cb, ProgressCallback)]

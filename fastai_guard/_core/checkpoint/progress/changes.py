@@ -101,7 +101,10 @@ class FitChanges(Parts):
 
     def note_data_order(self) -> None:
         "Call this when an epoch's training is about to begin."
-        earlier, now = self.data_order, self.encode(self.data(), network.modules(self.learn).values())
+        earlier, now = (
+            self.data_order,
+            self.encode(self.data(), network.modules(self.learn).values()),
+        )
         for path, values in now.arrays.items():
             is_same = now.nodes[path].get("digest") and now.nodes[path] == earlier.nodes.get(path)
             now.arrays[path] = earlier.arrays[path] if is_same else on_host(values, copy=True)

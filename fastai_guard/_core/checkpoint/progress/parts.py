@@ -23,6 +23,7 @@ from ...state.callbacks import OwnCallback
 from ...state.generators import global_generators
 from ...state.graph import DataZone, datasets
 from ...state.optimizers import held
+from ...state.variables import generators_in_code
 
 # %% ../../../../nbs/core/checkpoint/progress/parts.ipynb #f949b102
 def _numbered(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -56,6 +57,9 @@ class Parts:
     def __init__(self, learn: Learner) -> None:
         self.learn, self.loss, self.loaders = learn, network.users_loss(learn), list(learn.dls.loaders)
         self.cbs, self.datasets = list(learn.cbs), DataZone(datasets(learn))
+        others = [learn.model, self.loss, learn.opt, *self.cbs, learn.metrics]
+        found = generators_in_code(self.loaders) | generators_in_code(others)  # the order of the data needs all its own
+        self.in_variables = _numbered((f"generator {name}", generator) for generator, name in found.items())
 
     def data(self) -> dict[str, Any]:
         "The parts that decide which batches come next."
@@ -63,7 +67,8 @@ class Parts:
         parts |= {
             f"wrapper {n}": now for n, now in enumerate(self.learn.dls.loaders) if parts.get(f"loader {n}") is not now
         }
-        return parts | {f"generator {name}": g for name, g in global_generators(network.devices(self.learn)).items()}
+        parts |= {f"generator {name}": g for name, g in global_generators(network.devices(self.learn)).items()}
+        return parts | self.in_variables
 
     def all(self) -> dict[str, Any]:
         "Every part, by name. The learner's own attributes are a copy."

@@ -36,7 +36,7 @@ from ..moments.crashes import explain
 from .saving import NOTE, encoder_of
 from ...state import capture
 from ...state.capture import Capture
-from ...state.graph import datasets, walk
+from ...state.graph import datasets
 from ...state.optimizers import misplaced_state, notes
 from ...state.records import remember_all
 
@@ -81,7 +81,7 @@ def _weights_watched(learn: Learner, file: object, module: nn.Module) -> Iterato
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #c1275c0c
 def _load_optimizer(learn: Learner, load: Callable[[Any], object], state: Any) -> None:
     opt = learn.opt
-    undo = remember_all(walk([opt], datasets(learn), [notes(opt)]))
+    undo = remember_all([opt], datasets(learn), [notes(opt)])
     try:
         load(state)
         notes(opt).pop("failed_load", None)
