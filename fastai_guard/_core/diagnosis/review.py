@@ -49,7 +49,7 @@ class _Gather(Callback):
     order = 100  # after the callbacks that change the output
 
     def __init__(self, source: Source) -> None:
-        self.guard_source, self.guard_hidden = source, torch.empty(0)
+        self.guard_source, self.guard_hidden = source, torch.empty(0, device="cpu")
         self.guard_rows, self.guard_positions = list[list[Tensor]](), list[int]()
 
     def see(self, head: nn.Module, args: tuple[Tensor, ...]) -> None:

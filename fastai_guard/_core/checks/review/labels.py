@@ -10,7 +10,6 @@ __all__ = ['DEPTH', 'CLEAREST', 'EXPLAINED', 'HOPELESS', 'LEAST_DEPTHS', 'MODEL_
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...base.findings import Finding, counted, warning
@@ -21,13 +20,15 @@ from .verdicts import Reviewed
 # %% ../../../../nbs/core/checks/review/labels.ipynb #b29fb990
 def discriminants(features: Tensor, labels: Tensor, n_classes: int) -> Iterator[Tensor]:
     "For each column of `labels`, the log odds of each class for each item."
-    x = F.normalize(features - features[:: len(features) // 1000 | 1].median(0).values)
-    products = x.T @ x
+    x = features - features[:: len(features) // 1000 | 1].median(0).values
+    lengths = x.norm(dim=1, keepdim=True) + 1e-12
+    x /= lengths.clamp(min=lengths.quantile(0.9))
+    products, identity = x.T @ x, torch.eye(x.shape[1], device="cpu")
     for y in labels.T:
         counts = y.bincount(minlength=n_classes)
         means = x.new_zeros(n_classes, x.shape[1]).index_add_(0, y, x) / counts.clamp(min=1)[:, None]
         spread = (products - means.T * counts @ means) / len(x)
-        weights = torch.linalg.solve(spread + (spread.diag().mean() + 1e-6) * torch.eye(len(spread)), means.T)
+        weights = torch.linalg.solve(spread + (spread.diag().mean() + 1e-6) * identity, means.T)
         yield x @ weights - (means * weights.T).sum(1) / 2 + (counts + 1e-6).log()
 
 # %% ../../../../nbs/core/checks/review/labels.ipynb #d3311436

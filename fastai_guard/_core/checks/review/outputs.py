@@ -86,7 +86,7 @@ class Outputs:
         "The class numbers that the items have, and those that the model gives them."
         y, size = self.y.reshape(len(self.y), -1), self.logits.shape[2]
         is_void = (y < 0) | (y >= size) | (y == getattr(network.inner_loss(self.learn), "ignore_index", -1))
-        first = torch.arange(0, self.n_classes, size)
+        first = torch.arange(0, self.n_classes, size, device="cpu")
         return [(first + t).masked_fill(is_void, self.n_classes) for t in ((y + 0.5).long(), self.logits.argmax(2))]
 
     @cached_property

@@ -115,7 +115,8 @@ def ignored_classes(at: Reviewed) -> list[int]:
     train, valid = at.splits[0], at.splits[-1]
     if valid.task == "numbers" or valid.source.is_language_model:
         return []
-    items = torch.zeros(len(valid.y), valid.n_classes + 1).scatter_(1, valid.classes[0], 1).sum(0)[:-1]
+    given = valid.classes[0]
+    items = given.new_zeros(len(given), valid.n_classes + 1).scatter_(1, given, 1).sum(0)[:-1]
     in_training, in_validation = (split.counts[1] <= HARDLY_EVER * split.counts[0] for split in (train, valid))
     return (in_validation & (items >= torch.where(in_training, FEW_ITEMS, MANY_ITEMS))).nonzero()[:, 0].tolist()
 
