@@ -50,13 +50,13 @@ def row(figure: str, measured: str, target: str = "") -> None:
 
 
 def write_photos(folder: Path, n_files: int) -> list[Path]:
-    "Different crops of scikit-learn's two photos, as JPEG files of 160 by 120 pixels."
-    photos, files = load_sample_images().images, []
-    for n, corner in enumerate(np.random.default_rng(0).choice(300 * 480, n_files, replace=False)):
-        top, left = divmod(corner, 480)
+    "Four random crops of scikit-learn's photo of a temple, as JPEG files of 160 by 120 pixels."
+    photo, files = load_sample_images().images[0], []
+    for n, corners in enumerate(np.random.default_rng(0).integers([150, 0], [390, 480], size=(n_files, 4, 2))):
+        strips = [photo[top : top + 30, left : left + 160] for top, left in corners]
         files.append(folder / str(n % 2) / f"{n}.jpg")
         files[-1].parent.mkdir(exist_ok=True)
-        Image.fromarray(photos[n % 2][top : top + 120, left : left + 160]).save(files[-1])
+        Image.fromarray(np.vstack(strips)).save(files[-1])
     return files
 
 
@@ -83,7 +83,7 @@ def growth(what: str, small: Learner, large: Learner, large_time: float) -> None
     row(f"Its time at ten times the {what}", f"{large_time / small_time:.1f} times", "linear")
     added = sum(len(a.dataset) - len(b.dataset) for a, b in zip(large.dls.loaders, small.dls.loaders, strict=True))
     low, high = (peak_bytes(lambda learn=learn: check(learn)) for learn in (small, large))
-    row(f"Its peak memory for each of the added {what}", f"{(high - low) / added:.0f} bytes", "a hash, never the item")
+    row(f"Its peak memory for each of the added {what}", f"{(high - low) / added:.0f} bytes", "a hash and a thumbnail, never the item")
 
 
 def images(n_files: int) -> None:

@@ -43,7 +43,9 @@ BRIGHTNESS = 0.299, 0.587, 0.114  # the weights of red, green and blue, as in JP
 
 def shrunk(picture: Picture, side: int = THUMBNAIL_SIDE) -> np.ndarray:
     "The channels of `picture`, each `side` pixels square."
-    return np.array([np.asarray(channel.resize((side, side), Image.Resampling.BILINEAR)) for channel in picture], float)
+    return np.array(
+        [channel.resize((side, side), Image.Resampling.BILINEAR, reducing_gap=3) for channel in picture], float
+    )
 
 
 def brightness(channels: np.ndarray) -> np.ndarray:
