@@ -72,6 +72,7 @@ NO_CODE_TO_PASTE = {
     "The user's own source must be edited.": "guard-bypassed export-failed export-needs-code cannot-restore",
     "The fix leads to a further diagnosis, and changes nothing.": "unexplained no-suggestion flat-curve",
     "The user must choose the old run or a new one.": "fit-already-done checkpoint-mismatch checkpoint-changed",
+    "The user must look at each item, and decide on its label.": "label-suspect",
     "The fault is in the disk or its files.": "checkpoint-damaged checkpoint-failed",
 }
 
