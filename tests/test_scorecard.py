@@ -61,6 +61,8 @@ OTHER_TESTS = {  # that follow a code's fix, and then train
     "loss-scale-collapse": "checks.test_fixes_learn.test_loss_scale_collapse",
     "out-of-memory": "checks.test_resources.test_the_fix_keeps_the_size_of_a_step_and_learns",
     "not-learning": "diagnosis.test_experiments.test_the_fix_makes_it_learn",
+    "overfit": "diagnosis.test_review.test_overfitting_names_the_epoch_even_after_get_preds_and_its_fix_works",
+    "class-ignored": "diagnosis.test_review.test_an_ignored_class_is_predicted_once_its_fix_is_followed",
 }
 NO_CODE_TO_PASTE = {
     "The data must be corrected, and the loaders built again.": (
