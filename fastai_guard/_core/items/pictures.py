@@ -50,7 +50,7 @@ def shrunk(picture: Picture, side: int = THUMBNAIL_SIDE) -> np.ndarray:
 
 def brightness(channels: np.ndarray) -> np.ndarray:
     "One grey channel from one or three."
-    return np.average(channels, 0, BRIGHTNESS[: len(channels)]).astype(np.float32)
+    return np.einsum("c,chw", BRIGHTNESS, channels).astype(np.float32)
 
 # %% ../../../nbs/core/items/pictures.ipynb #444a4f95
 NEIGHBOURS = 12
