@@ -101,4 +101,4 @@ def test_one_line_drops_all_that_was_left_out():
     learn = make(xy=(x, y), guard=RECOVER)
     learn.fit(1)
     assert codes(learn) == {"nonfinite-input", "target-out-of-range"}
-    assert any("not in [3, 100]" in finding.fix for finding in learn.guard.findings)
+    assert any("bad = [3, 100];" in finding.fix for finding in learn.guard.findings)
