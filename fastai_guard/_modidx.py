@@ -1527,6 +1527,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_guard/_core/checks/loss/kinds.py'),
                                                       'fastai_guard._core.checks.loss.kinds.data_kind': ( 'core/checks/loss/kinds.html#data_kind',
                                                                                                           'fastai_guard/_core/checks/loss/kinds.py'),
+                                                      'fastai_guard._core.checks.loss.kinds.data_loss': ( 'core/checks/loss/kinds.html#data_loss',
+                                                                                                          'fastai_guard/_core/checks/loss/kinds.py'),
                                                       'fastai_guard._core.checks.loss.kinds.is_binary': ( 'core/checks/loss/kinds.html#is_binary',
                                                                                                           'fastai_guard/_core/checks/loss/kinds.py'),
                                                       'fastai_guard._core.checks.loss.kinds.is_distribution': ( 'core/checks/loss/kinds.html#is_distribution',

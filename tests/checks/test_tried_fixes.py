@@ -226,3 +226,11 @@ def test_the_one_item_given_to_predict_is_not_to_be_dropped():
     with pytest.raises(GuardError) as caught:
         build("vision", True).predict(np.zeros((8, 8, 3)))
     assert "drop" not in str(caught.value).lower()
+
+
+def test_the_loss_that_fastai_shares_between_learners_is_not_edited():
+    learn = build("unet", True)
+    shared, learn.model = learn.loss_func, nn.Sequential(nn.Conv2d(3, 2, 1), Apply(lambda x: x.movedim(1, -1)))
+    [finding] = learn.diagnose()
+    follow(finding.fix, learn)
+    assert finding.evidence["tried"] and (learn.loss_func.axis, shared.axis) == (-1, 1)

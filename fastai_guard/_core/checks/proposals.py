@@ -20,6 +20,7 @@ from ..base.findings import counted
 from fastai_guard._core.checks.loss.kinds import (
     LossKind,
     class_axis,
+    data_loss,
     is_users_loss,
     loss_kind,
     option_code,
@@ -126,6 +127,8 @@ def same_loss(learn: Learner, task: LossKind, pred: Tensor, y: Tensor) -> Propos
     loss, axis = network.users_loss(learn), _axis(task, pred, y)
     moved = axis and (axis - getattr(loss, "axis", 1)) % pred.ndim
     lines = [f"learn.loss_func.axis = {axis}"] if moved and isinstance(loss, BaseLoss) else []
+    if lines and loss is data_loss(learn):
+        lines = [new_loss(learn, task, type(loss).__name__, axis)]
     name = _HAVE_FLAT_VERSIONS.get(getattr(loss, "__name__", ""), type(loss).__name__)
     if name in _HAVE_FLAT_VERSIONS.values() and loss_kind(loss):
         lines.append(new_loss(learn, task, f"{name}Flat", axis))

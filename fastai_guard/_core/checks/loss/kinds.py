@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['LossKind', 'AS_CLASSES', 'root_mse_loss', 'loss_kind', 'loss_label', 'is_users_loss', 'activation_needed',
-           'data_kind', 'outputs_for_data', 'sizes', 'class_axis', 'label_axis', 'is_whole', 'is_binary',
+           'data_loss', 'data_kind', 'outputs_for_data', 'sizes', 'class_axis', 'label_axis', 'is_whole', 'is_binary',
            'is_distribution', 'task_of', 'option_code', 'read_as_quantity']
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #5700d0c9
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch.nn.functional as F
 from fastai.data.transforms import get_c
@@ -64,11 +64,16 @@ def activation_needed(learn: Learner) -> str:
     return "LogSoftmax" if isinstance(loss, nn.NLLLoss) or loss is F.nll_loss else ""
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #014ba1ea
+def data_loss(learn: Learner) -> Any:
+    "The loss that fastai would choose for this data, or `None`."
+    return getattr(getattr(learn.dls.train, "dataset", None), "loss_func", None)
+
+
 def data_kind(learn: Learner) -> LossKind | None:
     "What fastai has read the targets as, if it has read them."
-    return loss_kind(getattr(getattr(learn.dls.train, "dataset", None), "loss_func", None))
+    return loss_kind(data_loss(learn))
 
-
+# %% ../../../../nbs/core/checks/loss/kinds.ipynb #4577116f
 def outputs_for_data(learn: Learner) -> int:
     "How many outputs fastai would give a model for this data, or 0 if it cannot tell."
     return get_c(learn.dls) or 0

@@ -19,6 +19,7 @@ from ...base.tensors import plain
 from .calls import LossComputed, criteria, crossed
 from fastai_guard._core.checks.loss.kinds import (
     class_axis,
+    data_loss,
     is_binary,
     is_distribution,
     is_users_loss,
@@ -159,7 +160,7 @@ class Predicting(Moment):
 def cannot_decode(at: Predicting) -> Iterator[Finding]:
     "`predict` on classes, under a loss that has no `decodes`."
     learn = at.learn
-    loss, suitable = learn.loss_func, getattr(getattr(learn.dls, "train_ds", None), "loss_func", None)
+    loss, suitable = learn.loss_func, data_loss(learn)
     if hasattr(loss, "decodes") or not isinstance(suitable, CrossEntropyLossFlat | BCEWithLogitsLossFlat):
         return
     message = (
