@@ -83,7 +83,11 @@ def growth(what: str, small: Learner, large: Learner, large_time: float) -> None
     row(f"Its time at ten times the {what}", f"{large_time / small_time:.1f} times", "linear")
     added = sum(len(a.dataset) - len(b.dataset) for a, b in zip(large.dls.loaders, small.dls.loaders, strict=True))
     low, high = (peak_bytes(lambda learn=learn: check(learn)) for learn in (small, large))
-    row(f"Its peak memory for each of the added {what}", f"{(high - low) / added:.0f} bytes", "a hash and a thumbnail, never the item")
+    row(
+        f"Its peak memory for each of the added {what}",
+        f"{(high - low) / added:.0f} bytes",
+        "a hash and a thumbnail, never the item",
+    )
 
 
 def images(n_files: int) -> None:

@@ -230,9 +230,9 @@ class ScheduleWatcher(RunWatcher):
     def set_hypers(self) -> None:
         if self.learn.training:
             self.budget.count()
-            share = (self.fit.step.total - 1) / self.batches
+            self.done = (self.fit.step.total - 1) / self.batches  # the share of the run
             for name, at in self.schedule.items():
-                self.learn.opt.set_hyper(name, np.asarray(at(share)).tolist())
+                self.learn.opt.set_hyper(name, np.asarray(at(self.done)).tolist())
 
     def is_done(self) -> bool:
         return self.fit.step.total >= self.batches
