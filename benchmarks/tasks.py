@@ -357,7 +357,7 @@ TASKS = [
     Task("Lectures, collab", lectures, "SGD", 3, HELD_OUT),
 ]
 
-LONG_FITS = [  # of 2,000 to 2,250 steps
+LONG_FITS = [  # of 2,000 to 2,100 steps
     Task("Digits, MLP, 46 epochs", digits_mlp, "Adam", 46, DEVELOPMENT),
     Task("Text, MLP, 2 epochs", text_mlp, "Adam", 2, DEVELOPMENT),
     Task("Diamonds, tabular, 5 epochs", partial(diamonds, rows=32000), "Adam", 5, DEVELOPMENT),

@@ -129,7 +129,7 @@ def _train(learn: Learner, collector: Collector, snapshot: Snapshot, batches: in
     if num_distrib() > 1 or "gan_trainer" in vars(learn) or any(map(is_lazy_module, learn.model.modules())):
         return "Not tried: training, which is not possible with a GAN, new lazy layers, or several processes."
     runner = Runner(learn, snapshot, Collector(guards_of(learn)), L(GuardCB(ignore=collector.ignore)))
-    with collector.collecting(), closing(Budget(runner, batches - 1)) as budget:  # one batch has been run
+    with collector.collecting(), closing(Budget(runner, batches)) as budget:
         return experiments(budget, collector)
     return "The trial of training ended in the error above."
 

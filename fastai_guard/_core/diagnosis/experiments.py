@@ -73,7 +73,7 @@ class _Experiment(TrialWatcher):
 
     @before_callbacks("after_loss")
     def propose(self) -> None:
-        if self.budget.used == self.fit.step.total and not self.plans:  # in the first trial
+        if self.budget.used == self.fit.step.total + 1 and not self.plans:  # in the first trial
             self.plans = plans(self.learn, self.rates.max())
 
     @after_callbacks("after_loss")
@@ -134,7 +134,7 @@ STILL_FALLING = 0.1  # of the constant's loss, from the short trial to the long 
 def _find_cure(search: Search, candidates: Sequence[Plan], steps: int) -> tuple[str, str] | None:
     "Try `candidates`. If none learns, return a note and a fix."
     budget = search.budget
-    larger = f"learn.diagnose(budget={4 * (budget.batches + 1)})"
+    larger = f"learn.diagnose(budget={4 * budget.batches})"
     spare = KEPT_BACK * budget.steps_left
     for plan in candidates:
         if search.best.gain < WELL and budget.steps_left >= steps + spare:
@@ -164,6 +164,7 @@ CLEARLY = 0.2  # a gain that needs no further trial, however the loss behaved
 
 def experiments(budget: Budget, reporter: Reporter) -> str:
     "Report `not-learning` if the learner does not learn. Returns a sentence on what was tried."
+    budget.count()  # the batch that `diagnose` has checked
     if budget.per_step > len(budget.learn.dls.train):  # an accumulation that outlasts an epoch is a suspect itself
         budget.per_step = 1
     steps = max(FEWEST_STEPS, budget.steps_left // SHARES)
@@ -189,4 +190,4 @@ def experiments(budget: Budget, reporter: Reporter) -> str:
             f"in training, and took the validation loss from {first.loss:.3g} to {after.loss:.3g}",
         )
     reporter.record([finding])
-    return f"Trained on {budget.used + 1} batches in all, and put the learner back as it was."
+    return f"Trained on {budget.used} batches in all, and put the learner back as it was."
