@@ -19,10 +19,10 @@ from .course import judged
 from .faults import FAULTS
 from .recipes import RECIPES
 from .scoring import Outcome, Stock, Verdict, run_fault, run_guarded, run_inspections, run_stock
-from .slips import LATER, SLIPS
+from .slips import LATER, LATEST, SLIPS
 from .traits import traits_of
 
-STEPS = SLIPS | {"written later": LATER}
+STEPS = SLIPS | {"second batch": LATER, "third batch": LATEST}
 
 
 def arguments() -> argparse.Namespace:

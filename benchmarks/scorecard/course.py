@@ -7,8 +7,10 @@ import shutil
 import sys
 import warnings
 from contextlib import redirect_stdout
+from functools import cache
 from io import StringIO
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -38,21 +40,29 @@ reviews = pd.DataFrame(
 reviews["label"] = ["pos", "neg"] * 24
 
 
-def write_files() -> list[Path]:
-    "42 digits in a folder for each class, and the same in other layouts. Returns the first."
+@cache
+def _template() -> TemporaryDirectory[str]:
+    "42 digits in a folder for each class, the same in other layouts, and some texts."
+    folder, pixels = TemporaryDirectory(), scans(200)
+    root = Path(folder.name)
     chosen = [(n, digit) for n, digit in enumerate(digit_table().digit[:200]) if digit in WORDS[:3]][:42]
-    pixels, files = scans(200), []
     for count, (n, digit) in enumerate(chosen):
-        files.append(image_file(f"digits/{digit}/{digit}_{n}.png", pixels[n]))
-        image_file(f"split/{'training' if count % 5 else 'testing'}/{digit}/{n}.png", pixels[n])
-        image_file(f"sizes/{digit}/{n}.png", pixels[n][: 16 - count % 7])
-        image_file(f"masks/{digit}_{n}.png", pixels[n] > 100)
+        image_file(f"{root}/digits/{digit}/{digit}_{n}.png", pixels[n])
+        image_file(f"{root}/split/{'training' if count % 5 else 'testing'}/{digit}/{n}.png", pixels[n])
+        image_file(f"{root}/sizes/{digit}/{n}.png", pixels[n][: 16 - count % 7])
+        image_file(f"{root}/masks/{digit}_{n}.png", pixels[n] > 100)
     for n, (review, label) in reviews.iterrows():
-        Path("reviews", label).mkdir(parents=True, exist_ok=True)
-        Path("reviews", label, f"{n}.txt").write_text(review)
-    Path("page.jpg").write_text("<html>Not found</html>")
-    shutil.make_archive("digits", "zip", "digits")
-    return sorted(files)
+        (root / "reviews" / label).mkdir(parents=True, exist_ok=True)
+        (root / "reviews" / label / f"{n}.txt").write_text(review)
+    (root / "page.jpg").write_text("<html>Not found</html>")
+    shutil.make_archive(f"{root}/digits", "zip", root / "digits")
+    return folder
+
+
+def write_files() -> list[Path]:
+    "Copy those into the working folder. Returns the digits."
+    shutil.copytree(_template().name, ".", copy_function=shutil.copyfile, dirs_exist_ok=True)
+    return sorted(Path("digits").glob("*/*"))
 
 
 def network() -> nn.Module:

@@ -499,6 +499,11 @@ RESULTS = {
         "target column",
         (".drop(columns='kind')", ""),
     ),
+    "validate under SaveModelCallback": Slip(
+        "learn = vision().add_cb(SaveModelCallback('accuracy')); learn.fit(1); learn.validate()",
+        "watches a fit",
+        "removed_cbs",
+    ),
     "a loader as ds_idx": Slip(
         "learn = vision(); learn.get_preds(learn.dls.test_dl(files))", "place of ds_idx", "dl=", ("preds(", "preds(dl=")
     ),
@@ -674,6 +679,12 @@ PREDICTIONS = {
         "Python objects",
         r"astype\(float\)",
         (".T)", ".T.astype({'ash': float}))"),
+    ),
+    "new rows with a placeholder for the target": Slip(
+        "learn = tabular(); learn.get_preds(dl=learn.dls.test_dl(wine.assign(kind='?')))",
+        "have a target",
+        "drop",
+        ("'?')", "'?').drop(columns=learn.dls.y_names)"),
     ),
     "a table for predict": Slip("tabular().predict(wine[:1])", "got a DataFrame", r"iloc\[0\]", ("[:1]", ".iloc[0]")),
     "a dictionary for predict": Slip(
@@ -885,5 +896,284 @@ LATER = {
     ),
     "one row for a table's test_dl": Slip(
         "learn, df = tabular(), wine[:1]; learn.dls.test_dl(df.iloc[0])", "as a DataFrame", "get_preds"
+    ),
+}
+
+# A second such batch, after the kinds of trouble that beginners ask about
+FIT = "Learner(dls, simple_cnn()).fit(1)"
+LATEST = {
+    "a fit without get_y": Slip(
+        f"dls = {BLOCK}).dataloaders(files, bs=8); {FIT}",
+        "own path",
+        "get_y=parent_label",
+        ("Block))", "Block), get_y=parent_label)"),
+    ),
+    "a splitter without get_y": Slip(
+        f"{BLOCK}, get_items=get_image_files, splitter=RandomSplitter()).dataloaders('digits', "
+        "bs=8).valid.show_batch()",
+        "own path",
+        "get_y=parent_label",
+        ("get_items", "get_y=parent_label, get_items"),
+    ),
+    "a folder that from_name_func does not have": Slip(
+        f"{NAMES}('images', get_image_files('images'), lambda x: x[0])",
+        "No items",
+        "wrong path",
+        ("files('images'", "files('digits'"),
+    ),
+    "the label function before the files": Slip(
+        f"{NAMES}('.', lambda x: x[0], files)",
+        "fnames must",
+        "second argument",
+        ("lambda x: x[0], files", "files, lambda x: x[0]"),
+    ),
+    "a folder's listing as the files": Slip(
+        f"{PATHS}('.', Path('digits').ls(), lambda x: 'a')",
+        "is a folder",
+        "get_image_files",
+        ("Path('digits').ls()", "get_image_files('digits')"),
+    ),
+    "a text file among the images": Slip(
+        f"Path('digits/one/notes.txt').write_text('a'); {PATHS}('.', Path('digits/one').ls(), "
+        "parent_label, valid_pct=0, bs=15).one_batch()",
+        "notes.txt",
+        "leave it out",
+        f"{PATHS}('.', get_image_files('digits/one'), parent_label, valid_pct=0, bs=8).one_batch()",
+    ),
+    "file names as text for x.name": Slip(
+        f"{BLOCK}, get_y=lambda x: x.parent.name).dataloaders(list(map(str, files)))",
+        "failed on item",
+        "Path",
+        ("x.parent", "Path(x).parent"),
+    ),
+    "split on a Path": Slip(
+        f"{PATHS}('.', files, lambda x: x.split('_')[0])", "failed on item", "x.name", ("x.split", "x.name.split")
+    ),
+    "valid_pct as a percentage": Slip(
+        f"{FOLDER}('digits', valid_pct=20)", "none of the 42|valid_pct", r"valid_pct=0\.2", ("20", "0.2")
+    ),
+    "a size as item_tfms": Slip(
+        "images(item_tfms=16).show_batch()", "item_tfms|transform", r"Resize\(", ("16", "Resize(16)")
+    ),
+    "aug_transforms is not called": Slip(
+        "images(batch_tfms=aug_transforms).show_batch()",
+        "aug_transforms",
+        r"aug_transforms\(\)|parentheses",
+        ("transforms", "transforms()"),
+    ),
+    "aug_transforms in a list": Slip(
+        "images(batch_tfms=[aug_transforms(), Normalize.from_stats(*imagenet_stats)]).show_batch()",
+        "list",
+        r"\*aug_transforms",
+        ("[aug", "[*aug"),
+    ),
+    "torchvision's transforms as item_tfms": Slip(
+        "import torchvision.transforms as T; images(item_tfms=T.Resize(8)).show_batch()",
+        "torchvision",
+        "Resize",
+        ("T.Resize", "Resize"),
+    ),
+    "three blocks and two getters": Slip(
+        "DataBlock((ImageBlock, CategoryBlock, CategoryBlock), get_y=[parent_label] * 2).dataloaders(files)",
+        "get_y|n_inp",
+        "n_inp=",
+        ("get_y", "n_inp=1, get_y"),
+    ),
+    "ColSplitter without its column": Slip(
+        f"{BLOCK}, get_x=ColReader(0, 'digits/'), get_y=ColReader(1), "
+        "splitter=ColSplitter('valid')).dataloaders(labels)",
+        "called 'valid'",
+        "'is_valid'",
+        ("'valid'", "'is_valid'"),
+    ),
+    "ColReader on a list of files": Slip(
+        f"{BLOCK}, get_y=ColReader('label')).dataloaders(files)",
+        "ColReader",
+        "DataFrame|parent_label",
+        ("ColReader('label')", "parent_label"),
+    ),
+    "a file's name as a DataBlock's table": Slip(
+        f"labels.to_csv('labels.csv'); {BLOCK}, get_x=ColReader('file', 'digits/'), "
+        "get_y=ColReader('label')).dataloaders('labels.csv')",
+        "labels.csv",
+        "DataFrame",
+        ("loaders('labels.csv')", "loaders(pd.read_csv('labels.csv'))"),
+    ),
+    "a folder for from_csv": Slip(
+        "TabularDataLoaders.from_csv('digits', y_names='kind')",
+        "folder",
+        "file",
+        "wine.to_csv('wine.csv'); TabularDataLoaders.from_csv('wine.csv', cont_names='ash', y_names='kind')",
+    ),
+    "a date among the continuous columns": Slip(
+        f"{TABLE}(wine.assign(day=pd.Timestamp('2020')), procs=Normalize, cont_names=['ash', 'day'], y_names='kind')",
+        "'day' holds",
+        "add_datepart",
+        ("['ash', 'day']", "'ash', cat_names=[]"),
+    ),
+    "the target among the categories": Slip(
+        f"tabular_learner({TABLE}(wine, procs=Categorify, cat_names=['colour', 'kind'], y_names='kind')).fit(1)",
+        "'kind'",
+        "cat_names",
+        (", 'kind']", "]"),
+    ),
+    "categories without procs": Slip(
+        f"tabular_learner({TABLE}(wine.assign(year=1), cat_names='year', cont_names='ash', y_names='kind'))",
+        "Categorify|categories",
+        "Categorify",
+        ("cat_names", "procs=Categorify, cat_names"),
+    ),
+    "a column named twice": Slip(
+        f"{TABLE}(wine, procs=[FillMissing, Normalize], cont_names=['ash', 'ash'], y_names='kind')",
+        "twice",
+        "once",
+        ("'ash', 'ash'", "'ash'"),
+    ),
+    "an array as a table": Slip(
+        f"{TABLE}(wine.values, cont_names='ash', y_names='kind')", "DataFrame", "DataFrame", (".values", "")
+    ),
+    "a text column by another name": Slip(
+        "texts(text_col='text')", "called 'text'", "one of those|'review'", ("'text'", "'review'")
+    ),
+    "a label column for texts that is not there": Slip(
+        "texts(text_col='review', label_col='sentiment')",
+        "called 'sentiment'",
+        "^Use one of those",
+        ("sentiment", "label"),
+    ),
+    "TextBlock without from_df": Slip(
+        "DataBlock((TextBlock, CategoryBlock), get_x=ColReader(0), get_y=ColReader(1)).dataloaders(reviews)",
+        "TextBlock",
+        "from_df",
+        "texts()",
+    ),
+    "a learner's metric is called": Slip(
+        "Learner(images(), network(), metrics=accuracy())",
+        "accuracy",
+        "parentheses|metrics=accuracy",
+        ("accuracy()", "accuracy"),
+    ),
+    "a metric in quotes": Slip(
+        "Learner(images(), network(), metrics=['accuracy']).fit(1)", "metric", "quotes", ("'accuracy'", "accuracy")
+    ),
+    "a metric that is not called": Slip(
+        "Learner(images(), network(), metrics=F1Score).fit(1)",
+        "F1Score",
+        r"F1Score\(",
+        ("F1Score", "F1Score(average='macro')"),
+    ),
+    "a number as y_range": Slip(
+        "collab_learner(collab().dls, y_range=5.5).fit(1)", "y_range", r"y_range=\(", ("5.5", "(0, 5.5)")
+    ),
+    "images for tabular_learner": Slip(
+        "tabular_learner(images())", "table", "vision_learner|TabularDataLoaders", ("images()", "tabular().dls")
+    ),
+    "a table's loaders for collab_learner": Slip(
+        "collab_learner(tabular().dls)", "user|ratings", "CollabDataLoaders", ("tabular", "collab")
+    ),
+    "create_cnn": Slip(
+        "create_cnn(images(), resnet18)",
+        "create_cnn",
+        "vision_learner",
+        "vision_learner(images(), resnet18, pretrained=False)",
+    ),
+    "ImageDataBunch": Slip(
+        "ImageDataBunch.from_folder('digits', valid_pct=0.2)",
+        "ImageDataBunch",
+        "ImageDataLoaders",
+        ("Bunch", "Loaders"),
+    ),
+    "the classes of fastai's first version": Slip("images().classes", "classes", "vocab", ("classes", "vocab")),
+    "max_lr for fit_one_cycle": Slip(
+        "vision().fit_one_cycle(1, max_lr=1e-3)", "max_lr", "lr_max", ("max_lr", "lr_max")
+    ),
+    "rows for show_batch": Slip("images().show_batch(rows=2)", "rows", "nrows", ("rows", "nrows")),
+    "an Interpretation of the loaders": Slip(
+        f"learn = vision(); {INTERPRET}(learn.dls)", "needs the learner", "from_learner"
+    ),
+    "a confusion matrix of a plain Interpretation": Slip(
+        "Interpretation.from_learner(vision()).plot_confusion_matrix()",
+        "Interpretation",
+        "ClassificationInterpretation",
+        ("Interp", "ClassificationInterp"),
+    ),
+    "tta after load_learner": Slip(
+        "learn = exported(); learn.tta()",
+        "empty-loader",
+        "learn.dls = dls",
+        "learn = exported(); learn.dls = images(); learn.tta()",
+    ),
+    "show_batch after load_learner": Slip(
+        "exported().dls.show_batch()", "empty-loader.*load_learner", "learn.dls = dls", "images().show_batch()"
+    ),
+    "test_dl on the learner": Slip(
+        "vision().test_dl(files)", "no 'test_dl'", "learn.dls.test_dl", (".test", ".dls.test")
+    ),
+    "learn.path as text": Slip(
+        "learn = vision(); learn.path = 'sizes'; learn.export()", "learn.path", r"Path\(", ("'sizes'", "Path('sizes')")
+    ),
+    "an export under another name": Slip(
+        "vision().export('pets.pkl'); load_learner('model.pkl')",
+        "no file model.pkl",
+        "learn.export|pets.pkl",
+        ("model.pkl", "pets.pkl"),
+    ),
+    "an export without its ending": Slip(
+        "vision().export(); load_learner('export')", "no file export", "'export.pkl'", ("'export'", "'export.pkl'")
+    ),
+    "an export's whole path for learn.load": Slip(
+        "vision().export(); vision().load(Path('export.pkl').absolute())", "export.pkl", "load_learner"
+    ),
+    "save_encoder's file for load_learner": Slip(
+        "language_model().save_encoder('words'); load_learner('models/words.pth')",
+        "weights",
+        "learn.load",
+        "language_model().load_encoder('words')",
+    ),
+    "a web address for predict": Slip(
+        "vision().predict('https://example.invalid/cat.jpg')", "no file", "download_url", "vision().predict(files[0])"
+    ),
+    "file names as text for predict": Slip(
+        "learn, items = vision(), list(map(str, files)); learn.predict(items)",
+        "list|one item",
+        "test_dl",
+        ("predict(items)", "get_preds(dl=learn.dls.test_dl(items))"),
+    ),
+    "nothing for predict": Slip("vision().predict(None)", "None", "item", ("None", "files[0]")),
+    "an RGBA array": Slip(
+        "learn, item = vision(), np.full((16, 16, 4), 9, 'uint8'); learn.predict(item)", r"\(16, 16, 4\)", "convert"
+    ),
+    "a row that lacks a column": Slip(
+        "tabular().predict(pd.Series({'colour': 'dark'}))",
+        "called 'ash'",
+        "a column 'ash'",
+        ("'dark'", "'dark', 'ash': 2.0"),
+    ),
+    "a row with a gap": Slip(
+        "tabular().predict(pd.Series({'colour': 'dark', 'ash': None}))",
+        "'ash' has a missing",
+        "fillna",
+        ("None", "2.0"),
+    ),
+    "a file's name for a table's test_dl": Slip(
+        "wine.to_csv('test.csv'); tabular().dls.test_dl('test.csv')",
+        "DataFrame",
+        "DataFrame|read_csv",
+        ("dl('test.csv')", "dl(pd.read_csv('test.csv'))"),
+    ),
+    "nothing for test_dl": Slip(
+        "learn = classifier(texts()); learn.get_preds(dl=learn.dls.test_dl(None))",
+        "None",
+        "list|items",
+        ("None", "['a good film']"),
+    ),
+    "test files with labels that they lack": Slip(
+        "learn = vision(); learn.get_preds(dl=learn.dls.test_dl(get_image_files('masks'), with_labels=True))",
+        "label",
+        "with_labels",
+        (", with_labels=True", ""),
+    ),
+    "a pair of ids for predict": Slip(
+        "learn, df = collab(), ratings[:1]; learn.predict((1, 2))", "DataFrame", "get_preds"
     ),
 }

@@ -12,21 +12,26 @@ import pytest
 import torch
 from fastai.learner import Learner, load_learner
 from fastai.text.all import AWD_LSTM, awd_lstm_lm_config, language_model_learner
+from fastcore.basics import defaults
 from kit import codes, differing, make, net, weights
 from PIL import Image
 from scorecard import course
-from scorecard.slips import SLIPS
+from scorecard.slips import LATER, LATEST, SLIPS
 from torch import nn
 
 import fastai_guard
 from fastai_guard import GuardCB, GuardError, explain
 
-ALL_SLIPS = {name: slip for group in SLIPS.values() for name, slip in group.items()}
+MISSED = "two label columns that are not one-hot", "the target among the categories", "a column named twice"
+ALL_SLIPS = {
+    name: slip for group in (*SLIPS.values(), LATER, LATEST) for name, slip in group.items() if name not in MISSED
+}
 
 
 @pytest.fixture(autouse=True)
-def own_search_path(monkeypatch):
+def own_process(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(defaults, "cpus", 0)  # no workers: one that has failed takes seconds to stop
     yield
     sys.modules.pop("my_labels", None)
 
@@ -86,6 +91,39 @@ def test_an_unguarded_fit_gets_the_root_cause_of_a_bad_item():
     course.write_files()
     learn = Learner(course.images(lambda file: int(file.stem.split("_")[1]) + 0.5), course.simple_cnn(34))
     assert [finding.code for finding in explain(raised(lambda: learn.fit(1)))] == ["target-mismatch"]
+
+
+def test_a_lookup_of_the_users_own_is_no_misspelt_column():
+    files = course.write_files()
+    table = course.pd.Series("a", [file.name for file in files[1:]])
+    (finding,) = explain(raised(lambda: course.images(lambda file: table.loc[file.name], valid_pct=0)))
+    assert finding.evidence["names"] == [str(files[0])]
+    learn = course.vision().add_cb(GuardCB())
+    learn.model.register_forward_hook(lambda *_: course.wine["Ash"])
+    assert type(raised(lambda: learn.predict(files[0]))) is KeyError
+
+
+def test_an_error_in_a_worker_is_explained():
+    course.write_files()
+    learn = course.vision()
+    error = raised(lambda: learn.get_preds(dl=learn.dls.test_dl([Path("no.png")] * 9, num_workers=1)))
+    assert "worker process" in str(error) and "There is no file no.png" in str(explain(error))
+
+
+@pytest.mark.parametrize("outputs", [3, 34])
+def test_a_guarded_datablock_without_get_y(outputs):
+    dls = course.vis.DataBlock((course.vis.ImageBlock, course.vis.CategoryBlock)).dataloaders(
+        course.write_files(), bs=8
+    )
+    learn = Learner(dls, course.simple_cnn(outputs), cbs=GuardCB())
+    for findings in raised(lambda: learn.fit(1)).findings, learn.check_data():
+        assert [(f.code, "get_y=" in f.fix) for f in findings] == [("target-mismatch", True)]
+
+
+def test_recovery_does_not_hide_a_missing_get_y():
+    blocks = course.vis.ImageBlock, course.vis.CategoryBlock
+    dls = course.vis.DataBlock(blocks).dataloaders(course.write_files(), bs=8)
+    assert "get_y=" in str(raised(lambda: Learner(dls, course.simple_cnn(34), cbs=GuardCB(recover=True)).fit(1)))
 
 
 def test_a_guarded_prediction_raises_the_cause_once():

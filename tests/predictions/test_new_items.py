@@ -112,6 +112,24 @@ def test_a_changed_column_is_named(placed):
             assert learn.guard.findings[-1].evidence["columns"] == [name]
 
 
+def test_a_category_dtype_with_codes_of_its_own(placed):
+    learn, south = placed(on_clinic), NEW[NEW.ward == "south"]
+    for sound in NEW, NEW[NEW.ward == "north"]:
+        assert found(learn, learn.dls.test_dl(sound.astype({"ward": "category", "cabin": "category"}))) == []
+    scope = {"learn": learn, "df": south.astype({"ward": "category"})}
+    assert found(learn, learn.dls.test_dl(scope["df"])) == MISMATCH
+    exec(learn.guard.findings[-1].fix, scope)
+    assert found(learn, scope["dl"]) == []
+    assert torch.equal(learn.get_preds(dl=scope["dl"])[0], learn.get_preds(dl=learn.dls.test_dl(south))[0])
+
+
+def test_a_category_dtype_with_more_codes_than_the_model_has(placed):
+    learn, df = placed(on_clinic), NEW.assign(ward=pd.Categorical(NEW.ward, ["east", "north", "south"]))
+    with pytest.raises(IndexError), pytest.warns(GuardWarning, match="category dtype"):
+        learn.get_preds(dl=learn.dls.test_dl(df))
+    assert learn.guard.findings[-1].code == "preprocessing-mismatch"
+
+
 def test_subsets_and_drift_are_no_shift(placed):
     "Each name is new, and nine cabins in ten were missing in training too."
     learn = placed(on_clinic)
@@ -214,9 +232,16 @@ def test_dark_bright_and_blank_photos_are_no_shift(placed):
     assert said(learn.tta, dl=learn.dls.test_dl(get_image_files("digits")), n=2) == []
 
 
-def test_masks_as_inputs_are_no_shift():
+def test_masks_as_inputs_are_no_shift(placed):
     files = [write(f"digits/{split}/{n % 2}/{n}.png", drawn(n) > 99) for split in ("train", "valid") for n in range(9)]
-    assert said(start(on_folder).predict, files[0]) == []
+    learn = placed(on_folder)
+    assert said(learn.predict, files[0]) == said(learn.predict, str(files[0])) == []
+
+
+def test_a_grey_picture_has_not_missed_normalize(placed):
+    "Once normalised, its values happen to lie between 0 and 1."
+    grey = np.random.default_rng(0).integers(135, 160, (16, 16, 3), "uint8")
+    assert said(placed(on_images).predict, PILImage.create(grey)) == []
 
 
 def test_plain_tensors_are_compared_with_the_training_items():

@@ -92,6 +92,7 @@ CAUSED_BY = {
     "class-ignored": ["not-learning"],
     "label-suspect": ["not-learning"],
     "bad-item": ["target-mismatch"],
+    "target-out-of-range": ["preprocessing-mismatch"],
     "input-shift": ["preprocessing-mismatch"],
     "flat-curve": ["no-suggestion"],
 }

@@ -37,11 +37,84 @@ _LOADERS = [
         "Pass get_image_files(path) as the second argument.",
     ),
     Slip(
-        "DataBlock.datasets",
+        ANYWHERE,
         "error",
-        ".*'str' object is not callable.*",
-        "get_x, get_y and label_func must be functions, and one of them is text.",
+        "NameError..name '(\\w+DataBunch|(Image|Text|Tabular)List|create_cnn|get_transforms|open_image)'.*"
+        "|.*(fit_one_cycle.* keyword argument 'max_lr'|AxesImage.* keyword argument 'rows').*",
+        "That name is from fastai's first version, and is gone.\n{error}",
+        "Write ImageDataLoaders (or Text, Tabular) for a DataBunch or a List, vision_learner for create_cnn, "
+        "aug_transforms for get_transforms, PILImage.create for open_image, lr_max= for max_lr=, nrows= for rows=.",
+    ),
+    Slip(
+        ANYWHERE,
+        "error",
+        "NameError..name '((Image|Text|Tabular|Collab)DataLoaders|(vision|unet|tabular)_learner|untar_data)'.*",
+        "That name is fastai's, and has not been imported since Python started.",
+        "Run from fastai.vision.all import *, with the .all (or fastai.text.all, fastai.tabular.all, fastai.collab).",
+    ),
+    Slip(
+        ANYWHERE,
+        "error",
+        ".*TextBlock.__init__.. missing.*",
+        "A TextBlock must know where its texts are.",
+        "Use TextBlock.from_df(column) with get_x=ColReader('text'), or TextBlock.from_folder(path).",
+    ),
+    Slip(
+        "instantiate",
+        "t",
+        "type",
+        "{t.__name__} needs arguments, and was passed without any.",
+        "Call it where you pass it: {t.__name__}(...), as in Resize(224).",
+    ),
+    Slip(
+        "DataBlock.__init__",
+        "error",
+        "ValueError..get_[xy] contains.*",
+        "A DataBlock takes every block but the last for an input, unless it has an n_inp.",
+        "Pass the number of inputs as n_inp=, and one function for each block. For steps in a row: Pipeline([f, g])",
+    ),
+    Slip(
+        "wrapped_enc|_using_attr",
+        "f",
+        "str|PurePath|bool|Series",
+        "get_x, get_y and label_func must be functions, and one of them is the {kind} {value!r:.60}.",
+        "Pass a function without calling it, as in get_y=parent_label. "
         "For a column, pass ColReader(name). For a pattern, pass RegexLabeller(pattern), or use from_name_re.",
+    ),
+    Slip(
+        "wrapped_enc",
+        "f",
+        "int|float",
+        "A transform or a getter is the number {value}.",
+        "For a size, pass item_tfms=Resize({value}). For a column, pass ColReader({value}).",
+    ),
+    Slip(
+        "Transform._do_call",
+        "error",
+        ".*Default value .* annotated type.*",
+        "fastai cannot make a transform of {self.name}, as with aug_transforms uncalled, or a list inside the list.",
+        "Pass batch_tfms=aug_transforms(), or [*aug_transforms(), ...]. In your own function, remove the annotation.",
+    ),
+    Slip(
+        "wrapped_enc",
+        "error",
+        ".*Tensor is not a torch image.*",
+        "fastai gives a transform of torchvision's the label too, which is no image.",
+        "Use fastai's own transforms, such as Resize and aug_transforms().",
+    ),
+    Slip(
+        "ColReader._do_one",
+        "r",
+        "str|PurePath",
+        "ColReader reads a column of a table, and the items are files.",
+        "Pass dataloaders a DataFrame and no get_items, or label each file with a function such as parent_label.",
+    ),
+    Slip(
+        "Tabular.__init__",
+        "df",
+        "ndarray|list|dict|str|PurePath|NoneType",
+        "A table must be a DataFrame, and this is a {kind}.",
+        "Make a DataFrame with pd.DataFrame(values, columns=names), or from a file with pd.read_csv.",
     ),
     Slip(
         "get_files",
@@ -104,7 +177,7 @@ _LOADERS = [
         "error",
         ".*negative strides.*",
         "PyTorch cannot take the columns in the reverse of the order that the table has them in.",
-        "Pass cat_names= and cont_names=, each in the order of the table's columns.",
+        "Pass cat_names= and cont_names=, each in the order of the table's columns, and without the target.",
     ),
     Slip(
         "RegexLabeller.__call__",
@@ -129,10 +202,10 @@ _LOADERS = [
         "Fill the gaps with empty text: df[column] = df[column].fillna('')",
     ),
     Slip(
-        "load_image",
+        "load_image|from_csv",
         "error",
         "IsADirectoryError",
-        "{fn} is a folder, and not an image.",
+        "{error.filename} is a folder, and not a file.",
         "Give the path of a file. In from_df, name the column of files with fn_col=. "
         "For a folder of new images: learn.get_preds(dl=learn.dls.test_dl(get_image_files(folder)))",
     ),
@@ -215,13 +288,6 @@ _LOADERS = [
     ),
     Slip(
         "Categorize.encodes",
-        "o",
-        "PurePath",
-        "Each item's label is its own path, such as {o}.",
-        "Tell the DataBlock how to label a file: get_y=parent_label takes the name of its folder.",
-    ),
-    Slip(
-        "Categorize.encodes",
         "error",
         "KeyError",
         "The label {o!r} is not one of the classes.\nthe classes: {self.vocab}",
@@ -233,6 +299,13 @@ _LOADERS = [
 # %% ../../../../nbs/core/checks/calls/arguments.ipynb #7e1f0a6b
 _BUILDERS = "\\w+_learner|Learner.__init__"
 _LEARNERS = [
+    Slip(
+        ANYWHERE,
+        "error",
+        "TypeError..(accuracy\\w*|error_rate|top_k_accuracy|mse|mae)\\(\\) missing 2.*",
+        "That metric is a function, which the learner calls by itself on each batch.\n{error}",
+        "Pass it without parentheses: metrics=accuracy",
+    ),
     Slip(
         _BUILDERS,
         "dls",
@@ -253,6 +326,41 @@ _LEARNERS = [
         "DataFrame|PurePath|str|function|Module",
         "A learner needs DataLoaders as its first argument, and got a {kind}.",
         "Pass the loaders first. Build them with ImageDataLoaders.from_folder, TabularDataLoaders.from_df or the like.",
+    ),
+    Slip(
+        "tabular_learner|collab_learner",
+        "dls.train_ds",
+        "Datasets|TensorDataset",
+        "{function} needs the loaders of a table.",
+        "Build them with TabularDataLoaders.from_df or CollabDataLoaders.from_df. For images, use vision_learner.",
+    ),
+    Slip(
+        "get_emb_sz",
+        "error",
+        "AttributeError..classes..",
+        "The categories of cat_names have not been listed.",
+        "Add Categorify to procs.",
+    ),
+    Slip(
+        "EmbeddingDotBias.from_classes",
+        "error",
+        "IndexError|KeyError",
+        "collab_learner needs loaders with a column of users and a column of items.",
+        "Build them with CollabDataLoaders.from_df(ratings).",
+    ),
+    Slip(
+        "TabularModel.__init__",
+        "layers",
+        "int",
+        "layers is a list, with the size of each hidden layer.",
+        "Pass layers=[{value}]",
+    ),
+    Slip(
+        "forward",
+        "self.y_range",
+        "int|float",
+        "y_range must have two numbers, the lowest and the highest target.",
+        "Build the learner with y_range=(0, {value})",
     ),
     Slip(
         "text_classifier_learner",
@@ -360,8 +468,7 @@ _NO_ITEMS = (
     "empty-loader",
 )
 _RESULTS = [
-    Slip("DataLoader.one_batch|Interpretation.\\w+", "self.n|self.dl.n", "0", *_NO_ITEMS),
-    Slip("get_preds", "dl.n", "0", *_NO_ITEMS),
+    Slip("DataLoader.one_batch|Interpretation.\\w+|get_preds|tta", "self.n|self.dl.n|dl.n", "0", *_NO_ITEMS),
     Slip("lr_find", "self.dls.train.n", "0", *_NO_ITEMS),
     Slip(
         "DataLoader.one_batch",
@@ -445,7 +552,7 @@ _RESULTS = [
     Slip(
         "TabularDataLoaders.test_dl",
         "test_items",
-        "list|dict|Series|ndarray",
+        "list|dict|Series|ndarray|str|PurePath",
         "A model of a table or of ratings needs its new rows as a DataFrame, even if there is only one.",
         "learn.get_preds(dl=learn.dls.test_dl(df), reorder=False)  # df has the columns that the model was trained on",
     ),
@@ -464,11 +571,26 @@ _RESULTS = [
         "Convert the continuous columns and a numeric target first: df[columns] = df[columns].astype(float)",
     ),
     Slip(
+        "get_preds",
+        "error",
+        "IndexError..Target -1 is out of bounds.*",
+        "These items have a target, so fastai computes the loss, and one of the targets is missing or is no class.",
+        "To predict on a table, leave out its target: df.drop(columns=learn.dls.y_names). For a score, correct it.",
+        "target-out-of-range",
+    ),
+    Slip(
+        "Learner.validate",
+        "error",
+        "IndexError.*`(SaveModel|EarlyStopping)Callback` when calling event `after_epoch`.*",
+        "A callback that watches a fit's results cannot find them in validate.",
+        "with learn.removed_cbs([cb for cb in learn.cbs if isinstance(cb, TrackerCallback)]): print(learn.validate())",
+    ),
+    Slip(
         "nested_reorder",
         "t.ndim",
         "0",
         "For a single row this model gives a bare number, which fastai cannot put in order.",
-        "Pass reorder=False to get_preds.",
+        "Pass reorder=False to get_preds. In place of predict, call the model itself: learn.model.eval()(x[None])",
     ),
     Slip(
         "nested_reorder",
@@ -487,9 +609,9 @@ _RESULTS = [
     Slip(
         "test_dl",
         "test_items",
-        "str|PurePath",
+        "str|PurePath|NoneType",
         "test_dl takes a list of items, and got only {value!r}.",
-        "Pass get_image_files(folder) for a folder of images, or [item] for one item.",
+        "Pass a list: get_image_files(folder) for a folder of images, or [item] for one item.",
     ),
     Slip(
         "test_dl",
@@ -539,6 +661,13 @@ _RESULTS = [
         "no-labels",
     ),
     Slip(
+        ANYWHERE,
+        "error",
+        "AttributeError..'Interpretation' object has no attribute '(\\w*confus\\w+|print_classification_report)'.*",
+        "A plain Interpretation knows nothing of classes.",
+        "Build it with ClassificationInterpretation.from_learner(learn)",
+    ),
+    Slip(
         "ClassificationInterpretation.\\w+",
         "error",
         "AssertionError.*==.*",
@@ -564,12 +693,13 @@ _RESULTS = [
         "error",
         "AssertionError",
         "The loaders' transforms cannot start from a {x.__class__.__name__}.",
-        "Pass an item like those that they were built from. For an open image file, pass PILImage.create(file).",
+        "Pass one item like those that they were built from. For an open image file, pass PILImage.create(file). "
+        "For a list of items: learn.get_preds(dl=learn.dls.test_dl(items))",
     ),
     Slip(
         "Recorder.plot_\\w+",
         "error",
-        "AttributeError",
+        "AttributeError.*(lrs|losses|hps).*",
         "The recorder has nothing to plot: it holds only the latest fit or lr_find, and no file keeps that.",
         "Plot straight after a fit, or after learn.lr_find().",
     ),
@@ -577,6 +707,13 @@ _RESULTS = [
 
 # %% ../../../../nbs/core/checks/calls/arguments.ipynb #335423a2
 _FILES = [
+    Slip(
+        "Learner.(export|save|load)",
+        "self.path",
+        "str",
+        "learn.path is text, and fastai needs a Path.",
+        "learn.path = Path({value!r})",
+    ),
     Slip(
         "load_model\\w*",
         "error",
@@ -588,9 +725,10 @@ _FILES = [
     Slip(
         "load_learner",
         "error",
-        "UnpicklingError|EOFError|.*PytorchStreamReader.*|OSError.22,.*",
+        "UnpicklingError|EOFError|.*PytorchStreamReader.*|OSError.22,.*|.*hasRecord.*",
         "{fname} is not a whole file from learn.export.\n{error!s:.200}",
-        "Copy or download it again, and compare the sizes. In a Git repository, run: git lfs pull",
+        "Unpack it if it is an archive. If not, copy or download it again, and compare the sizes. "
+        "In a Git repository, run: git lfs pull",
         "load-mismatch",
     ),
     Slip(

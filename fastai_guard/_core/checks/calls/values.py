@@ -15,11 +15,11 @@ import pandas as pd
 from fastcore.basics import first
 from PIL import Image
 
-from ...base.errors import Wording, error_text, says, scopes_with
+from ...base.errors import Wording, error_text, frames_of, says, scopes_with
 from ...base.findings import Finding, fatal, listed
-from ...base.upstream import function_of, is_users
+from ...base.upstream import function_of, is_users, package_of
 from .arguments import known_slip
-from .failed_call import CallFailed, calls_in, closest, is_a
+from .failed_call import FASTAI, CallFailed, calls_in, closest, is_a
 from ..fixing import as_tried
 from ..registry import check
 
@@ -28,7 +28,8 @@ from ..registry import check
 def missing_column(at: CallFailed) -> Iterator[Finding]:
     "A name that a table does not have."
     lookup = first(scope for scope in scopes_with(at.error, "self", "key") if isinstance(scope["self"], pd.Index))
-    if not (lookup and isinstance(at.error, KeyError) and calls_in(at.error)):
+    *_, asker = (package for package in map(package_of, frames_of(at.error)) if package != "pandas")
+    if not (lookup and isinstance(at.error, KeyError) and asker in FASTAI):
         return
     names = list(lookup["self"])
     name = first(key for key in np.ravel(lookup["key"]).tolist() if key not in names)
@@ -43,18 +44,25 @@ def missing_column(at: CallFailed) -> Iterator[Finding]:
     yield fatal("argument-mismatch", f"The table has nothing called {name!r}.", note, fix=fix, column=name)
 
 # %% ../../../../nbs/core/checks/calls/values.ipynb #4e334bc8
-_RENAMED = {"data": "dls", "TTA": "tta", "pred_batch": "get_preds", "layer_groups": "opt.param_lists"}
+_RENAMED = {
+    "data": "learn.dls",
+    "TTA": "learn.tta",
+    "pred_batch": "learn.get_preds",
+    "test_dl": "learn.dls.test_dl",
+    "classes": "learn.dls.vocab",
+    "plot": "learn.recorder.plot_lr_find, or plot_loss after a fit",
+}
 
 
 @check("argument-mismatch", after=known_slip)
 def no_such_attribute(at: CallFailed) -> Iterator[Finding]:
-    "A name that neither the learner nor its model has."
-    calls = calls_in(at.error)
-    if calls and calls == calls_in(at.error, "Learner.__getattr__"):
-        name = calls[0]["k"]
-        near = _RENAMED.get(name) or closest(name, dir(at.learn))
-        fact = f"A learner has no {name!r}.\nfastai then looks in the model, which is why the error names that"
-        yield fatal("argument-mismatch", fact, fix=f"Use learn.{near}" if near else "", name=name)
+    "A name that a learner, its recorder or its loaders do not have."
+    call = first(calls_in(at.error)) or {}
+    if is_a(owner := call.get("self"), "Learner|Recorder|DataLoaders") and call["function"] == "__getattr__":
+        name = call["k"]
+        near = _RENAMED.get(name) or closest(name, dir(owner))
+        fact = f"{type(owner).__name__} has no {name!r}.\nfastai then looks in its parts, which the error may name"
+        yield fatal("argument-mismatch", fact, fix=f"Use {near}" if near else "", name=name)
 
 # %% ../../../../nbs/core/checks/calls/values.ipynb #1440643a
 def _works(function: Callable[..., object], *args: object) -> bool:
@@ -98,15 +106,18 @@ def function_failed(at: CallFailed) -> Iterator[Finding]:
     "A label function, or another step of a loader, that raises for an item."
     step, on_name = at.inside("Transform.__call__"), at.inside("from_name_func").get("label_func")
     item = first(step.get("args", ()))
-    if not isinstance(item, Path | pd.Series) or not is_users(function := on_name or function_of(step["self"])):
+    if not isinstance(item, Path | str | pd.Series) or not is_users(function := on_name or function_of(step["self"])):
         return
-    fix = "Make it work for this item too, or leave the item out."
+    name, fix = str(item), "Make it work for this item too, or leave the item out."
     if isinstance(item, pd.Series):
-        fix += f" It gets a row, which has {listed(map(repr, item.index), 12)}."
+        name, fix = item.name, f"{fix} It gets a row, which has {listed(map(repr, item.index), 12)}."
+    elif isinstance(item, str):
+        if not _works(function, Path(item)):
+            return
+        fix = "Your function needs a Path, and gets text. Use Path(x) in it."
     elif on_name and _works(on_name, item):
         fix = "Use from_path_func: your function needs the file's Path, and from_name_func gives it only the name."
     elif _works(function, item.name):
         fix = "Your function needs the file's name, and gets a Path. Use x.name in it, or using_attr(function, 'name')."
-    name = str(item) if isinstance(item, Path) else item.name
     fact = f"Your function {getattr(function, '__name__', function)} failed on item {name}."
     yield fatal("bad-item", fact, error_text(at.error), fix=fix, names=[name])

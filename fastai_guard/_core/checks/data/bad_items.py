@@ -25,6 +25,7 @@ from ...base.errors import frames_of, is_out_of_memory
 from ...base.findings import Finding, fatal
 from ...base.tensors import leaves
 from ..crashes.resources import is_dead_worker
+from .unseen_labels import files_as_classes
 from ..registry import Crash, check
 from ...items.names import Loader
 from ...items.sources import Problem, Source, chunks_of, evenly_spaced, loaders_of, source_of
@@ -106,6 +107,11 @@ def bad_items(source: Source, problems: Sequence[Problem]) -> Finding:
     texts = [each.text.removesuffix(f" (file {name})") for each, name in zip(problems, items.names, strict=True)]
     notes = texts if len(texts) == 1 else map("{}: {}".format, items.names[:MOST_NOTES], texts)
     fix = first.fix or f"{source.drop_advice(items, _TO_DROP)}  # {_OTHER_WAY[first.kind]}"
+    if first.kind == "label":
+        if cause := files_as_classes(source.loader):
+            return cause
+        if source.split == "test":
+            fix = "If these items have no labels, build the loader without with_labels=True. Otherwise leave them out."
     fact = _FACTS[first.kind].format(items)
     return fatal("bad-item", fact, *notes, fix=fix, problems=texts, kind=first.kind, **items.evidence)
 

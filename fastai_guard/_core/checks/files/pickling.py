@@ -22,8 +22,8 @@ from torch import nn
 
 from ...base.errors import calls_of, error_text
 from ...base.findings import Finding, fatal, listed, warning
-from ...base.upstream import FRAMEWORKS, hook_tables
-from ..calls.failed_call import CallFailed
+from ...base.upstream import hook_tables
+from ..calls.failed_call import FASTAI, CallFailed
 from ..calls.files import cannot_write
 from ..registry import check
 from ...state.objects import ObjectKind, kind_of, pickled_fields
@@ -109,13 +109,13 @@ def noting_modules(pickle_module: Any, modules: set[ModuleType | None]) -> Simpl
     return SimpleNamespace(**vars(pickle_module) | {"Pickler": Pickler})
 
 # %% ../../../../nbs/core/checks/files/pickling.ipynb #9730a1e2
-def _is_own(module: ModuleType | None) -> bool:
-    if not module or not getattr(module, "__file__", None) or f"{module.__name__}.".startswith(FRAMEWORKS):
-        return False
-    return "-packages" not in str(module.__file__) and module.__name__.partition(".")[0] not in {
-        *sys.stdlib_module_names,
-        "__main__",
-    }
+def _is_own(module: ModuleType) -> bool:
+    file, package = vars(module).get("__file__"), module.__name__.partition(".")[0]
+    return (
+        bool(file)
+        and "-packages" not in str(file)
+        and package not in {*sys.stdlib_module_names, *FASTAI, "torch", "__main__"}
+    )
 
 
 def needs_code(modules: set[ModuleType | None]) -> Iterator[Finding]:

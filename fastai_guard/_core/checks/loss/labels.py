@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ...base.findings import Finding, counted, fatal, listed
 from ...base.tensors import plain, stored
-from ..data.unseen_labels import unseen_table_label
+from ..data.unseen_labels import files_as_classes, unseen_table_label
 from .kinds import data_kind, outputs_for_data, read_as_quantity
 from .targets import class_names, read_as_classes
 from ..proposals import new_head
@@ -127,7 +127,7 @@ def out_of_range(learn: Learner, labels: Labels) -> Finding:
         return fatal("target-mismatch", fact, fix=fix, classes=1)
     if not learn.training and (quantities := first(read_as_classes(learn, has_new_number=True))):
         return quantities
-    if unseen := unseen_table_label(learn):  # it has shifted the numbers, so the batch's own rows are not at fault
+    if unseen := unseen_table_label(learn) or files_as_classes(learn.dls.train):  # the batch's rows are not at fault
         return unseen
     bad, (where, evidence) = y[labels.bad.cpu()].unique().tolist(), locate(learn, labels.bad)
     message = (

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from fastai.data.transforms import IntToFloatTensor
+from fastai.torch_core import TensorImage
 from torch import Tensor
 
 from ...base.findings import Finding, listed, warning
@@ -56,8 +57,8 @@ NEARLY_BLACK = 1e-4, 0.005
 
 
 def _odd_pixels(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> str:
-    low, high = (np.array(ends((0, 2, 3)).tolist()) for ends in (x.amin, x.amax))
-    if min(mean) > 0 and low.min() >= 0 and 0.5 < high.max() <= 1:
+    low, high = (np.array(ends((0, 2, 3)).tolist()) for ends in (plain(x).amin, plain(x).amax))
+    if not isinstance(x, TensorImage) and min(mean) > 0 and low.min() >= 0 and 0.5 < high.max() <= 1:
         return "run from 0 to 1, and the training images were normalised after that"
     if ((high - low) * std).max() > WIDEST_RANGE:
         return f"reach the model as {low.min():.3g} to {high.max():.3g}, far beyond the range of the training images"
@@ -83,13 +84,22 @@ def _odd_words(x: Tensor, vocab: Sequence[str]) -> str:
 def _oddity(train: Source, xb: Sequence[Any]) -> str | None:
     "What the learner's transforms show to be wrong with a batch. `None` if they cannot tell."
     transforms = transforms_of(train.loader)
-    for x in map(plain, list(tensors_in(xb))[:1]):
+    for x in list(tensors_in(xb))[:1]:
         for tfm in transforms:
             if isinstance(tfm, IntToFloatTensor) and tfm.div == 255 and x.ndim == 4:
                 return _odd_pixels(x, *scales_of(None, transforms)[IMAGES])
             if type(tfm).__name__ == "Numericalize" and not x.is_floating_point():
                 return _odd_words(x, tfm.vocab)
     return None
+
+# %% ../../../../nbs/core/checks/predictions/scales.ipynb #a876b8c5
+def _new_oddity(at: NewItems) -> str | None:
+    if not (lead := _oddity(at.train, at.xb)):
+        return lead
+    xb = some_inputs(at.new) or at.xb
+    if not at.train.n_items and isinstance(xb[0], TensorImage) and isinstance(at.new.named([0]).names[0], str):
+        return None
+    return "" if _oddity(at.train, some_inputs(at.train)) else _oddity(at.train, xb)
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #86f01ab6
 FEWEST_ITEMS = 32
@@ -125,7 +135,7 @@ def is_compared(at: NewItems) -> bool:
     "Whether there is anything to compare the new items with."
     if at.train.table is not None and at.new.table is not None:
         return not np.isnan(_reference(at.train)[0]).any()
-    return _oddity(at.train, at.xb) is not None or _has_samples(at)
+    return _new_oddity(at) is not None or _has_samples(at)
 
 
 def _other_scale(names: list[Any], values: np.ndarray, usual: str) -> Finding:
@@ -151,8 +161,8 @@ def other_scale(at: NewItems) -> Iterator[Finding]:
         if far := np.flatnonzero(far_columns(values, mean, std)).tolist():
             usual = f"{mean[far[0]]:.4g} give or take {std[far[0]]:.2g}"
             yield _other_scale([*new.table.cont_names[far]], values[:, far[0]], usual)
-    elif (oddity := _oddity(train, at.xb)) is not None:
-        if oddity and not _oddity(train, some_inputs(train)):
+    elif (oddity := _new_oddity(at)) is not None:
+        if oddity:
             fix = (
                 "Give the same kind of item as in training: image files, pixels from 0 to 255, or text in its language."
             )

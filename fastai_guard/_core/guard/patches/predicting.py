@@ -16,6 +16,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import getcallable, groupby
 from fastcore.foundation import L
+from fasttransform import InplaceTransform
 
 from ...base.findings import Finding, noted, warning
 from ...base.reporter import Reporter
@@ -23,7 +24,7 @@ from ...base.tensors import is_finite
 from ...checks.loss.outputs import Predicting
 from ...checks.nonfinite.bad_values import combined
 from ...checks.nonfinite.culprits import BadOutput
-from ...checks.predictions.categories import NewRow
+from ...checks.predictions.categories import NewRow, note_own_codes
 from ...checks.predictions.new_items import NewItems
 from ...checks.registry import faults, findings_at
 from ...fit.callback import guards_of, reporter_of
@@ -91,7 +92,15 @@ def _predict(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs:
         reporter = reporter_of(learn)
         found = faults(Predicting(learn), reporter)
         reporter.report(finding for finding in found if [finding] != guards[-1].findings[-1:])
-        if isinstance(row := args[0] if args else kwargs.get("row"), pd.Series):
-            reporter.report(faults(NewRow(learn, row), reporter))
     with crash_explained(learn):
-        return stock(learn, *args, **kwargs)
+        result = stock(learn, *args, **kwargs)
+    if guards and isinstance(row := args[0] if args else kwargs.get("row"), pd.Series):
+        reporter.report(faults(NewRow(learn, row), reporter))
+    return result
+
+# %% ../../../../nbs/core/guard/patches/predicting.ipynb #51bd6899
+@around("__call__", InplaceTransform)
+def _apply_proc(stock: Method, proc: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(proc).__name__ == "Categorify":
+        note_own_codes(args[0], proc.classes)
+    return stock(proc, *args, **kwargs)
