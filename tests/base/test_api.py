@@ -1,6 +1,7 @@
 "The public surface: names, options, warnings, copies and exports."
 
 import copy
+import errno
 import inspect
 import json
 import math
@@ -197,3 +198,10 @@ for method in (Learner.fit, Learner.lr_find, Learner.load, Learner.__call__):
 synth_learner(cbs=fastai_guard.GuardCB).fit(1)
 """
     assert subprocess.run([sys.executable, "-W", "ignore", "-c", script]).returncode == 0
+
+
+def test_an_explained_crash_keeps_what_the_users_handler_reads():
+    with pytest.raises(FileNotFoundError) as caught:
+        build("vision", True).predict("missing.png")
+    assert isinstance(caught.value, GuardError) and caught.value.code in str(caught.value)
+    assert (caught.value.errno, Path(caught.value.filename).name) == (errno.ENOENT, "missing.png")

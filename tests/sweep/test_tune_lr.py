@@ -5,6 +5,7 @@ import warnings
 from functools import partial
 
 import apps
+import fastai.tabular.all as tabular
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ from kit import (
     weights,
     with_cell,
 )
+from sklearn.datasets import load_breast_cancer
 from torch import nn
 
 from fastai_guard import GuardCB
@@ -416,3 +418,15 @@ def test_with_recover_it_passes_over_bad_items(usual, fault):
     assert {finding.severity for finding in learn.guard.findings} == {"repaired"}
     with fails_with(fault):
         tuned(with_bad_item(fault))
+
+
+@pytest.mark.parametrize("seed", [2, 5, 6])
+def test_a_table_that_is_learnt_in_two_steps_is_not_flat(seed):
+    df = load_breast_cancer(as_frame=True).frame
+    tabular.set_seed(seed)
+    names = dict(cont_names=sorted(df.columns[:-1]), y_names="target", y_block=tabular.CategoryBlock)
+    learn = tabular.tabular_learner(
+        tabular.TabularDataLoaders.from_df(df, procs=tabular.Normalize, **names), cbs=GuardCB
+    )
+    learn.fit_one_cycle(5, learn.tune_lr(show_plot=False))
+    assert not codes(learn) and learn.recorder.final_record[1] < 0.2

@@ -89,7 +89,11 @@ class Reporter:
         "Record `findings` as errors, and return the exception to raise, in place of `crash` if they explain one."
         errors = [replace(finding, severity="error") for finding in findings]
         self.record(errors)
-        return error_for_crash(type(crash), errors) if crash else GuardError(errors)
+        error = error_for_crash(type(crash), errors) if crash else GuardError(errors)
+        for name in {*getattr(crash, "__dict__", ()), "errno", "strerror", "filename"} - {*vars(error), "__notes__"}:
+            if hasattr(crash, name):  # the user's `except` may read it
+                setattr(error, name, getattr(crash, name))
+        return error
 
     def report(self, faults: Iterable[Fault], ranks: Ranks | None = None) -> None:
         "Deal with `faults`, and raise if there is an error among them. With `ranks`, a fault on one is a fault on all."

@@ -130,7 +130,11 @@ def _sweeps(search: RateSearch) -> Sweep:
     spare = max(search.steps_left - SWEEP_STEPS, 0)
     fast = run_sweep(search, LOWEST_RATE, HIGHEST_RATE, min(FAST_STEPS, search.steps_left // 2), stops_early=True)
     highest = highest_rate(*fast)
-    return run_sweep(search, min(highest / SLOW_RANGE, LATEST_START), highest, search.steps_left - spare)
+    slow = run_sweep(search, min(highest / SLOW_RANGE, LATEST_START), highest, search.steps_left - spare)
+    # An easy task is learnt in the slow sweep's first steps, so only the fast sweep shows where the loss began.
+    below = [loss for rate, loss in zip(*fast, strict=True) if rate < slow.rates[0]]
+    search.has_learnt = has_fallen(slow.losses) or has_fallen(below + slow.losses)
+    return slow
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #5a728655
 class _FineTuneWatcher(TrialWatcher):
@@ -188,7 +192,7 @@ LONG_FIT, FEWEST_EPOCHS = 500, 3.5  # to try lengths: the steps of the fit, and 
 
 def _best_rate(search: RateSearch) -> float:
     sweep = search.sweep = _sweeps(search)
-    rate, search.has_learnt = rate_from_sweep(*sweep), has_fallen(sweep.losses)
+    rate = rate_from_sweep(*sweep)
     if search.steps_left < 2 * FEWEST_TRIAL_STEPS:
         return rate_for_length(rate, SWEEP_STEPS, search.fit_steps)
     search.untrained = TrialWatcher(search, {}, 0).run()
