@@ -349,8 +349,10 @@ class Mark(NamedTuple):
 
 def run(case, learn, is_faulty=True, stop_at=math.inf):
     "Fit, and give the trail of marks. The run is broken off once there are `stop_at` of them."
-    trail, batches = [], itertools.count()
-    event, error = case.stop
+    trail, (event, error) = [], case.stop
+    # Accidents come from streams. As plain variables of `listen` they would be an edit that a rerun refuses.
+    stops = (len(trail) >= stop_at for _ in itertools.count())
+    faults = (is_faulty and n == case.fault_at for n in itertools.count())
 
     def listen(cb, name):
         if name == "before_fit":
@@ -359,11 +361,10 @@ def run(case, learn, is_faulty=True, stop_at=math.inf):
             found = len(learn.guard.findings) if hasattr(learn, "guard") else 0
             trail.append(Mark(len(fits) - 1, found, learn.train_iter if name == "before_batch" else None))
         result = Callback.__call__(cb, name)
-        if name == event and learn.training and len(trail) >= stop_at:
+        if name == event and learn.training and next(stops):
             raise error("broken off")
-        if name == "after_batch" and learn.training and next(batches) == case.fault_at:
-            if is_faulty and case.fault == "NaN weights":
-                learn.model[-1].weight.data.fill_(math.nan)
+        if name == "after_batch" and learn.training and next(faults) and case.fault == "NaN weights":
+            learn.model[-1].weight.data.fill_(math.nan)
         return result
 
     fits = []

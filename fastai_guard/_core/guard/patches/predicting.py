@@ -101,6 +101,6 @@ def _predict(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs:
 # %% ../../../../nbs/core/guard/patches/predicting.ipynb #51bd6899
 @around("__call__", InplaceTransform)
 def _apply_proc(stock: Method, proc: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(proc).__name__ == "Categorify":
+    if type(proc).__name__ == "Categorify" and args and isinstance(getattr(args[0], "items", None), pd.DataFrame):
         note_own_codes(args[0], proc.classes)
     return stock(proc, *args, **kwargs)
