@@ -110,7 +110,10 @@ def not_between_0_and_1(at: TargetsSeen) -> Iterator[Finding]:
     for kind, values, _, _, is_masked in at.targets:
         if kind == "binary" and not is_masked and ((values > 1 + OVERSHOOT) | (values < -OVERSHOOT)).any():
             fact, fix = not_binary(at.learn, values)
-            note = "the loss has no lowest value for such targets, so it falls below zero without learning"
+            note = (
+                "the loss has no lowest value for such targets, so it falls below zero without learning"
+                "\nthat spoils the weights: if the model has trained on them, build it again before you paste the fix"
+            )
             yield warning("target-mismatch", fact, note, fix=fix, low=values.min().item(), high=values.max().item())
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #7e06879f
