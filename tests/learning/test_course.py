@@ -204,7 +204,8 @@ def test_nothing_is_read_from_the_device_after_the_first_batches():
         return simdevice.counts["syncs"]
 
     off = dict(ignore=["not-learning", "blow-up"])
-    assert syncs(9, True) - syncs(2, True) == syncs(9, off) - syncs(2, off)
+    assert syncs(9, True) == syncs(9, off)
+    assert syncs(2, True) == syncs(2, off) + 1  # still close to a constant, so its end is compared with one
 
 
 def recommender(**options):

@@ -56,7 +56,7 @@ def easy_batch(pred: Any, y: Any) -> tuple[Any, Any] | None:
         count = math.ceil(classes / y.numel()) * y.numel()
         if count * classes > max(MOST_EASY_VALUES, pred.numel()):
             return None
-        labels = torch.arange(count, device=y.device)[:, None] % classes
+        labels = (torch.arange(count, device="cpu")[:, None] % classes).to(y.device)
         scores = plain(pred).new_full((count, classes), 0.1 / classes).scatter_(1, labels, 0.9)
         return scores.view(-1, *rest, classes).movedim(-1, axis).contiguous(), labels.view(-1, *y.shape[1:]).to(y.dtype)
     if pred.numel() != y.numel():
