@@ -3157,6 +3157,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                                'fastai_guard/_core/guard/recovery/return_point.py'),
                                                                 'fastai_guard._core.guard.recovery.return_point.ReturnPointWatcher.keep_gradients': ( 'core/guard/recovery/return_point.html#returnpointwatcher.keep_gradients',
                                                                                                                                                       'fastai_guard/_core/guard/recovery/return_point.py'),
+                                                                'fastai_guard._core.guard.recovery.return_point.ReturnPointWatcher.put_back_gradients': ( 'core/guard/recovery/return_point.html#returnpointwatcher.put_back_gradients',
+                                                                                                                                                          'fastai_guard/_core/guard/recovery/return_point.py'),
                                                                 'fastai_guard._core.guard.recovery.return_point.ReturnPointWatcher.renew': ( 'core/guard/recovery/return_point.html#returnpointwatcher.renew',
                                                                                                                                              'fastai_guard/_core/guard/recovery/return_point.py'),
                                                                 'fastai_guard._core.guard.recovery.return_point.ReturnPointWatcher.restore': ( 'core/guard/recovery/return_point.html#returnpointwatcher.restore',

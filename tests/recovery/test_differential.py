@@ -294,7 +294,7 @@ class FirstByHand(Callback):
         good = self.x.flatten(1).isfinite().all(1) & (self.y != NO_CLASS)
         if not good.all():
             self.learn.xb, self.learn.yb = (self.x[good],), (self.y[good],)
-            if self.training and not self.has_met_bad_row and self.case.fault != "unreadable item":
+            if self.training and self.train_iter and not self.has_met_bad_row and self.case.fault != "unreadable item":
                 self.drop_gradients()  # the first batch that shows the fault has been through its backward pass
             self.has_met_bad_row = True
 
@@ -409,7 +409,7 @@ def check(seed):
     assert not differing(result(resumed), result(recovered))
 
 
-@pytest.mark.parametrize("seed", range(1000, 1014))
+@pytest.mark.parametrize("seed", [10, 208, 627, *range(1000, 1014)])
 def test_a_few_combinations(seed):
     check(seed)
 

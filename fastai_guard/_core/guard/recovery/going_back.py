@@ -83,7 +83,7 @@ class RuinWatcher(Watcher):
     def actions(self) -> dict[str, Any]:
         losses = self.trend.log.losses
         kept = [*losses[:FIRST_BATCHES], *losses[FIRST_BATCHES:][-KEPT_LOSSES:]]
-        return {"returns": self.returns, "losses": kept} if self.returns else {}
+        return {"returns": self.returns, "losses": kept}
 
     def take_actions(self, actions: dict[str, Any]) -> None:
         self.returns, self.trend.log.losses = actions["returns"], list(actions["losses"])

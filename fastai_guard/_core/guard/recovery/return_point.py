@@ -9,6 +9,7 @@ __all__ = ['MOST_GIVEN_BACK', 'DYING', 'is_stalled', 'ReturnPointWatcher']
 import math
 
 from fastai.callback.progress import CSVLogger
+from torch import Tensor
 
 from ...base.tensors import checksum
 from fastai_guard._core.checks.learning.progress import (
@@ -54,7 +55,7 @@ class ReturnPointWatcher(RollbackWatcher):
     best = math.inf  # of the mean of the last losses of an epoch
 
     def __post_init__(self) -> None:
-        self.is_wanted = True
+        self.is_wanted, self.gradients = True, list[tuple[Tensor, Tensor]]()
 
     def exists(self) -> bool:
         "Whether every rank has a point to return to."
@@ -105,6 +106,11 @@ class ReturnPointWatcher(RollbackWatcher):
         is_pending = bool(checksum(live.values(), network.model_device(self.learn)))
         self.gradients = [(p, grad.to("cpu", copy=True)) for p, grad in live.items() if is_pending]
 
+    def put_back_gradients(self) -> None:
+        "Give the parameters the gradients that were waiting at the point."
+        for parameter, values in self.gradients:
+            parameter.grad, self.fit.step.pending = values.to(parameter.device, copy=True), True
+
     def begin_return(self) -> None:
         "Restore the point now, and again when its epoch's training begins."
         self.fit.step.leave_batch()
@@ -118,8 +124,7 @@ class ReturnPointWatcher(RollbackWatcher):
         assert self.copy
         self.copy.restore()
         self.fit.step.drop_gradients()
-        for parameter, values in self.gradients:
-            parameter.grad, self.fit.step.pending = values.to(parameter.device, copy=True), True
+        self.put_back_gradients()
         vars(self.learn).update(self.position)
         self.trend.log.rewind(self.n_losses)
         for file, length in self.logs:

@@ -20,6 +20,7 @@ from ...fit.events import Phase, before_callbacks
 from ...fit.replay import shaping_cbs
 from ..batches.screening import SkipWatcher
 from .rate import RateWatcher
+from .return_point import ReturnPointWatcher
 from ...items.sources import source_of
 from ...state.marks import Mark
 from ...state.optimizers import hyper_tables
@@ -49,6 +50,7 @@ class SecondTryWatcher(Watcher):
     order = Phase.FILTER
     skips: SkipWatcher
     rate: RateWatcher
+    point: ReturnPointWatcher
     lost_to = ""  # the code of a fault that has cost accumulated gradients
 
     @before_callbacks("before_batch")
@@ -66,11 +68,13 @@ class SecondTryWatcher(Watcher):
 
     def prepare(self, code: str) -> None:
         "Make ready to run the present batch again, because of the fault `code`."
-        if self.fit.step.pending and self.fit.step.stage == "backward":
+        if self.fit.step.pending and self.fit.step.stage == "backward" and self.learn.train_iter:
             self.lost_to = code
         self.rate.put_back()
         self.mark.undo()
         self.skips.prepare_rerun()
+        if self.fit.step.training and not self.learn.train_iter:  # an earlier fit may have left gradients waiting
+            self.point.put_back_gradients()
         screen = self.skips.screen
         for (tensor, times), original in zip(screen.writes, tensors_in(screen.raw), strict=False):
             if times_written(tensor) != times:
