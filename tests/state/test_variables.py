@@ -1,4 +1,4 @@
-"A generator in a global variable or a closure is put back like any other, whichever code draws from it."
+"A generator in a global variable or a closure is put back like any other, and so is a global counter."
 
 import random
 import sys
@@ -18,11 +18,21 @@ from kit import Apply, codes, data, differing, make, net, raise_once, weights
 from fastai_guard import CheckpointCB
 from fastai_guard._core.state.variables import generators_in_code
 
-rng = np.random.default_rng(0)
+rng, steps = np.random.default_rng(0), 0
 
 
 def noisy(x):
     return x + rng.random() / 4 if x.is_floating_point() else x
+
+
+def warm_up():
+    global steps
+    steps += 1
+    return min(1, steps / 500)
+
+
+def fading(x):
+    return x * warm_up() if x.is_floating_point() else x
 
 
 class Rows:
@@ -83,13 +93,16 @@ USERS = {
     "layer": partial(on_loaders, model=lambda: net(Apply(noisy))),
     "loss": loss_with_a_closure,
     "callback": callback,
+    "counter in the loss": partial(on_loaders, loss_func=lambda pred, y: F.cross_entropy(pred, y) * warm_up()),
+    "counter in a layer": partial(on_loaders, model=lambda: net(Apply(fading))),
+    "counter in a transform": partial(on_loaders, partial(TfmdDL, after_batch=[fading])),
     "order, and an attribute too": shared_with_a_callback,
 }
 
 
 def build(user, **options):
-    global rng
-    rng = np.random.default_rng(0)
+    global rng, steps
+    rng, steps = np.random.default_rng(0), 0
     return USERS[user](**options)
 
 

@@ -9,10 +9,11 @@ __all__ = ['NormLayer', 'BatchNorm', 'MODULE_TABLES', 'MODULE_PLUMBING', 'Loader
            'SCALER_FIELDS', 'FRAMEWORKS', 'hook_tables', 'buffer_table', 'state_metadata', 'unwrap', 'norms',
            'flattened', 'copy_all', 'plain_tensor_calls', 'sparse_values', 'saved_result', 'memory_address',
            'times_written', 'dispatched_functions', 'function_of', 'has_stock_dispatch', 'set_batch', 'run_epochs',
-           'drop_batch', 'unpartial', 'is_fastais', 'is_users', 'package_of']
+           'drop_batch', 'unpartial', 'is_fastais', 'is_users', 'is_library', 'package_of']
 
 # %% ../../../nbs/core/base/upstream.ipynb #7d8f379f
 import inspect
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from inspect import isfunction, ismethod
@@ -189,6 +190,14 @@ def is_fastais(thing: object) -> bool:
 def is_users(code: Any) -> bool:
     "Whether a function, a method or an object comes from outside Python, fastai and PyTorch."
     return not str((code if isfunction(code) or ismethod(code) else type(code)).__module__).startswith(_STOCK)
+
+# %% ../../../nbs/core/base/upstream.ipynb #5e7069ff
+def is_library(module: str | None) -> bool:
+    "Whether the module of this name comes with Python or with an installed package."
+    package = module.partition(".")[0] if isinstance(module, str) else "builtins"  # compiled code may name none
+    if package in sys.stdlib_module_names or f"{package}." in (*FRAMEWORKS, "fastai_guard."):
+        return package != "__main__"
+    return package != "__main__" and "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
 
 # %% ../../../nbs/core/base/upstream.ipynb #a6321334
 def package_of(frame: FrameType) -> str:

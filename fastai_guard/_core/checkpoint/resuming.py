@@ -138,9 +138,9 @@ class ResumeWatcher(FitInRun):
     def begin_training(self) -> None:
         if checkpoint := self.checkpoint:
             self.already_trained = checkpoint.header["batch"]
+            self.note_drawn(0)  # first, since the batch that failed may have shuffled an order in place
             restore_progress(self.progress, checkpoint.data_orders[self.ranks.rank])
         self.progress.note_data_order()
-        self.note_drawn(0)
 
     def note_drawn(self, batches: int) -> None:
         "So many `batches` of the epoch have been drawn. If none is left to pass over, load the whole state."

@@ -27,7 +27,7 @@ from ..base.upstream import function_of
 from .hashes import file_hash, row_hashes, value_hash
 from .sources import Source, chunks_of, length
 from .tables import input_columns, target_columns
-from ..state.generators import GENERATORS, state_of
+from ..state.generators import GENERATORS, GeneratorState, state_of
 from ..state.graph import SHORT, walk
 from ..state.objects import fields, is_open
 from ..state.variables import generators_in_code
@@ -107,7 +107,7 @@ def held_columns(dataset: Any) -> Iterator[Column]:
 def _reseed(generator: Any) -> None:
     if isinstance(generator, np.random.Generator):
         state_of(generator).set(type(generator.bit_generator)(0).state)
-    elif not isinstance(generator, np.random.BitGenerator):
+    elif not isinstance(generator, np.random.BitGenerator | GeneratorState):
         (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(0)
 
 

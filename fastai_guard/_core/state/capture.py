@@ -50,9 +50,7 @@ def _record_all(
             return record.zone, record.parts
         if issubclass(type(thing), Tensor):
             is_known = key in saved and saved[key].live() is thing
-            if is_known or (
-                parent is not Zone.DATA and has_values(thing) and is_state(thing, data.zone(thing, parent))
-            ):
+            if is_known or has_values(thing) and is_state(thing, data.zone(thing, parent)):
                 tensors[key] = thing
         elif issubclass(type(thing), SavedState):
             snapshots.append(thing)

@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
+from itertools import pairwise
 from traceback import walk_stack
 from typing import Any, SupportsIndex
 
@@ -25,20 +26,32 @@ from ..base.upstream import BATCH_ATTRIBUTES, LOADER_DEVICE, buffer_table, hook_
 from . import capture, network
 from .callbacks import keeps_history, logs_of, own_cbs
 from .capture import Capture
-from .graph import BY_REFERENCE, Zone
+from .graph import BY_REFERENCE, Zone, is_order
 from .objects import LOADERS, SavedState, contents, fields, is_open, refill
 from .optimizers import misplaced_state
 from .records import LogRecord, ObjectRecord
+from .variables import names_in
 
 # %% ../../../nbs/core/state/snapshot.ipynb #b2516914
 def _is_one_shot(thing: object) -> bool:
     return isinstance(thing, Iterator) and not is_open(thing) and not hasattr(thing, "fileno")
 
 
+def _shuffles_its_items(loader: Any) -> bool:
+    "Whether a pass over `loader` runs `shuffle(self.items)` on its dataset, in this process."
+    held = fields(dataset := loader.dataset)
+    method, workers = getattr(type(dataset), "__iter__", None), getattr(loader, "fake_l", loader).num_workers
+    names = [name for _, name in names_in(method.__code__)] if inspect.isfunction(method) and not workers else []
+    return any(call == "shuffle" and name in held and not is_order(held[name]) for call, name in pairwise(names))
+
+# %% ../../../nbs/core/state/snapshot.ipynb #74d125b1
 def _limit_of(thing: Any) -> tuple[str, str] | None:
     "Why `thing` cannot be put back, and the fix."
     if isinstance(thing, torch.utils.data.DataLoader) and thing.persistent_workers:
         return "the generators in a loader's persistent workers", "Build the loader with persistent_workers=False."
+    if isinstance(thing, LOADERS) and "dataset" in fields(thing) and _shuffles_its_items(thing):
+        fix = "In the dataset's __iter__, shuffle a copy: rows = list(self.rows); random.shuffle(rows)"
+        return "the order of a dataset that shuffles its own items", fix
     if is_lazy_module(thing):
         why = f"the shape of a {type(thing).__name__}, which will keep its first shape and get new initial weights"
         return why, "Run one batch through the model first: learn.validate()"

@@ -20,8 +20,7 @@ from fastai.learner import Learner
 from fastai.optimizer import Optimizer
 from torch import Tensor, nn
 
-from ...base.upstream import is_fastais
-from .attributes import is_library
+from ...base.upstream import is_fastais, is_library
 from .code import Instruction, operands, reads, steps_of
 from .reading import Reader
 

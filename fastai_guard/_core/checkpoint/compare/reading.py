@@ -31,8 +31,8 @@ from torch import Tensor, nn
 from ...base.digests import short_hash, values_digest
 from ...base.errors import error_text
 from ...base.tensors import has_values
-from ...base.upstream import dispatched_functions, hook_tables, unpartial
-from .attributes import constructor_arguments, is_library, options_of
+from ...base.upstream import dispatched_functions, hook_tables, is_library, unpartial
+from .attributes import constructor_arguments, options_of
 from fastai_guard._core.checkpoint.compare.code import (
     code_digest,
     operands,

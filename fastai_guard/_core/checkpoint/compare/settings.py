@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from ...base.digests import values_digest
-from ...base.upstream import BATCH_ATTRIBUTES, unwrap
-from .attributes import constructor_arguments, is_library, options_of
+from ...base.upstream import BATCH_ATTRIBUTES, is_library, unwrap
+from .attributes import constructor_arguments, options_of
 from .effects import shapes_training
 from .reading import Reader
 from ..format.contents import NOT_COMPARED, Setting
