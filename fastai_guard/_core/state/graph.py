@@ -138,7 +138,7 @@ def children(thing: Any, zone: Zone) -> list[Any]:
     if kind is ObjectKind.OBJECT and is_open(thing):
         passed_over = BY_REFERENCE | scratch_fields(thing)
         return with_state([value for name, value in fields(thing).items() if name not in passed_over])
-    if kind is ObjectKind.CONTAINER or isinstance(thing, tuple):
+    if kind is ObjectKind.CONTAINER or kind is ObjectKind.BUNDLE and isinstance(thing, tuple):
         return with_state(items_of(thing)) if len(thing) and has_parts(thing, zone) and not is_table(thing) else []
     if kind is ObjectKind.BUNDLE:
         return with_state([thing.func, thing.args, thing.keywords] if isinstance(thing, partial) else [thing.__self__])

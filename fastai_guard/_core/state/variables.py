@@ -17,7 +17,7 @@ from typing import Any
 
 from fastcore.basics import first
 
-from ..base.upstream import FRAMEWORKS, dispatched_functions, is_library
+from ..base.upstream import FRAMEWORKS, MODULE_PLUMBING, dispatched_functions, is_library
 from .generators import GeneratorState
 from .graph import SHORT, Onward, Zone, traverse, walk
 from .objects import CONTAINERS, ObjectKind, fields, is_open, is_outside, items_of, kind_of
@@ -71,7 +71,7 @@ def _held_by(thing: Any) -> Iterator[tuple[str, Any]]:
     elif issubclass(cls, (tuple, *CONTAINERS)):
         unnamed = list(items_of(thing)) if len(thing) <= SHORT or callable(first(items_of(thing))) else []
     elif kind_of(cls) is ObjectKind.OBJECT and is_open(thing):
-        yield from fields(thing).items()
+        yield from (pair for pair in fields(thing).items() if pair[0] not in MODULE_PLUMBING or pair[1])
         unnamed = [cls]
     yield from (("", part) for part in unnamed)
 
