@@ -31,13 +31,20 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.tabular.all import Categorify, FillMissing, TabularPandas, tabular_learner
 from fastai.text.all import (
     AWD_LSTM,
+    BaseTokenizer,
+    LMDataLoader,
     Numericalize,
     SortedDL,
+    TextDataLoaders,
+    Tokenizer,
     awd_lstm_clas_config,
+    awd_lstm_lm_config,
+    language_model_learner,
     pad_input_chunk,
     text_classifier_learner,
 )
 from fastai.vision.all import PILImage, TensorImage, imagenet_stats
+from fastcore.basics import defaults
 from sklearn.datasets import load_sample_images
 
 from fastai_guard import GuardCB, GuardWarning
@@ -123,6 +130,16 @@ def test_a_category_dtype_with_codes_of_its_own(placed):
     assert torch.equal(learn.get_preds(dl=scope["dl"])[0], learn.get_preds(dl=learn.dls.test_dl(south))[0])
 
 
+def test_a_target_of_category_dtype_with_codes_of_its_own(placed):
+    df = clinic()[["bp", "ward"]]
+    learn = placed(lambda: tabular_learner(TabularPandas(df, cont_names="bp", y_names="ward").dataloaders(), [8]))
+    assert found(learn, learn.dls.test_dl(df.astype({"ward": "category"}))) == []
+    scope = {"learn": learn, "df": df[df.ward == "south"].astype({"ward": "category"})}
+    assert said(learn.validate, dl=learn.dls.test_dl(scope["df"])) == MISMATCH
+    exec(learn.guard.findings[-1].fix, scope)
+    assert found(learn, scope["dl"]) == [] and learn.get_preds(dl=scope["dl"])[1].eq(1).all()
+
+
 def test_a_category_dtype_with_more_codes_than_the_model_has(placed):
     learn, df = placed(on_clinic), NEW.assign(ward=pd.Categorical(NEW.ward, ["east", "north", "south"]))
     with pytest.raises(IndexError), pytest.warns(GuardWarning, match="category dtype"):
@@ -146,6 +163,22 @@ def test_one_row(placed):
     for change in dict(bp=9500), dict(bp=0.95), dict(doctor="101"), dict(ward="North "):
         assert said(learn.predict, row=NEW.assign(**change).iloc[1]) == SHIFT
         assert learn.guard.findings[-1].evidence["columns"] == list(change)
+
+
+def test_a_few_rows_with_a_misspelt_category(placed):
+    learn = placed(on_clinic)
+    for n in 1, 3:
+        assert found(learn, learn.dls.test_dl(NEW[:n].assign(ward="North"))) == SHIFT
+        assert found(learn, learn.dls.test_dl(NEW[:n].assign(ward="east"))) == []
+
+
+def test_one_row_far_out_in_a_long_tail_is_no_shift(placed):
+    "As a city is among counties: it lies 160 standard deviations out."
+    df = pd.DataFrame({"people": np.random.default_rng(0).lognormal(5, 1.6, 400), "y": 0.0})
+    learn = placed(lambda: tabular_learner(TabularPandas(df, Normalize, None, "people", "y").dataloaders(), [8]))
+    city = pd.Series({"people": df.people.mean() + 160 * df.people.std()})
+    assert said(learn.predict, city) == []
+    assert found(learn, learn.dls.test_dl(df * 1000)) == SHIFT
 
 
 def test_a_prediction_that_is_nan_is_named(placed):
@@ -253,6 +286,7 @@ def test_plain_tensors_are_compared_with_the_training_items():
 
 
 SENTENCES = [s for s in re.findall(r"[A-Z][a-z ,]{30,120}\.", " ".join(" ".join(topics.values()).split()))]
+SMALL_LSTM = awd_lstm_clas_config | dict(emb_sz=8, n_hid=8, n_layers=1)
 
 
 def tokens(text):
@@ -268,8 +302,7 @@ def on_text():
     tfms = [[tokens, Numericalize()], [is_long, Categorize()]]
     dsets = Datasets(texts, tfms, splits=RandomSplitter(seed=0)(texts), dl_type=SortedDL)
     dls = dsets.dataloaders(bs=16, before_batch=pad_input_chunk, num_workers=0)
-    config = awd_lstm_clas_config | dict(emb_sz=8, n_hid=8, n_layers=1)
-    return text_classifier_learner(dls, AWD_LSTM, config=config, pretrained=False)
+    return text_classifier_learner(dls, AWD_LSTM, config=SMALL_LSTM, pretrained=False)
 
 
 def test_text_that_is_mostly_unknown_words(placed):
@@ -277,6 +310,23 @@ def test_text_that_is_mostly_unknown_words(placed):
     assert said(learn.predict, german) == found(learn, learn.dls.test_dl([german] * 3)) == SHIFT
     assert found(learn, learn.dls.test_dl(SENTENCES[300:400])) == []
     assert not any(said(learn.predict, text) for text in ["Wonderful film", *SENTENCES[300:320]])
+
+
+def test_a_small_vocabulary_knows_few_words_of_any_text(placed, monkeypatch):
+    monkeypatch.setattr(defaults, "cpus", 0)
+    df = pd.DataFrame({"text": SENTENCES[:20], "is_long": map(is_long, SENTENCES[:20])})
+    dls = TextDataLoaders.from_df(df, tok_tfm=BaseTokenizer(), bs=4)
+    learn = placed(lambda: text_classifier_learner(dls, AWD_LSTM, config=SMALL_LSTM, pretrained=False))
+    assert not any(said(learn.predict, text) for text in SENTENCES[300:400:3])
+    assert said(learn.predict, "Der Film war sehr gut und die Musik hat mir auch gefallen " * 3) == SHIFT
+
+
+def test_a_language_model_shows_the_words_that_it_does_not_know():
+    "So its prompt needs no warning."
+    dls = Datasets(SENTENCES[:50], [[Tokenizer(BaseTokenizer()), Numericalize()]], dl_type=LMDataLoader).dataloaders(4)
+    config = awd_lstm_lm_config | dict(emb_sz=8, n_hid=8, n_layers=1)
+    learn = start(lambda: language_model_learner(dls, AWD_LSTM, config, pretrained=False))
+    assert learn.predict("der film war sehr gut", no_bar=True).startswith("xxunk " * 5)
 
 
 def generators():

@@ -11,12 +11,11 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import pandas as pd
 from fastai.callback.core import Callback
 from fastai.learner import Learner
+from fastai.tabular.core import Tabular
 from fastcore.basics import getcallable, groupby
 from fastcore.foundation import L
-from fasttransform import InplaceTransform
 
 from ...base.findings import Finding, noted, warning
 from ...base.reporter import Reporter
@@ -24,7 +23,7 @@ from ...base.tensors import is_finite
 from ...checks.loss.outputs import Predicting
 from ...checks.nonfinite.bad_values import combined
 from ...checks.nonfinite.culprits import BadOutput
-from ...checks.predictions.categories import NewRow, note_own_codes
+from ...checks.predictions.categories import note_values
 from ...checks.predictions.new_items import NewItems
 from ...checks.registry import faults, findings_at
 from ...fit.callback import guards_of, reporter_of
@@ -93,14 +92,10 @@ def _predict(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs:
         found = faults(Predicting(learn), reporter)
         reporter.report(finding for finding in found if [finding] != guards[-1].findings[-1:])
     with crash_explained(learn):
-        result = stock(learn, *args, **kwargs)
-    if guards and isinstance(row := args[0] if args else kwargs.get("row"), pd.Series):
-        reporter.report(faults(NewRow(learn, row), reporter))
-    return result
+        return stock(learn, *args, **kwargs)
 
 # %% ../../../../nbs/core/guard/patches/predicting.ipynb #51bd6899
-@around("__call__", InplaceTransform)
-def _apply_proc(stock: Method, proc: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(proc).__name__ == "Categorify" and args and isinstance(getattr(args[0], "items", None), pd.DataFrame):
-        note_own_codes(args[0], proc.classes)
-    return stock(proc, *args, **kwargs)
+@around("process", Tabular)
+def _process(stock: Method, table: Tabular) -> None:
+    note_values(table)
+    stock(table)
