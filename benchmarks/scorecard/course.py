@@ -139,6 +139,10 @@ def export_with_function() -> None:
     del notebook["is_one"]
 
 
+class NoError(AssertionError):
+    "The code of a slip has run without an error."
+
+
 def judged(slip: Slip) -> tuple[bool, bool, str]:
     "Make `slip` in the working folder. Whether its cause is named, whether its fix works, and what was said."
     from fastai_guard import explain
@@ -158,7 +162,7 @@ def judged(slip: Slip) -> tuple[bool, bool, str]:
         except Exception as error:
             finding, *others = explain(error)
         else:
-            raise AssertionError(f"This is no slip: {slip.wrong}")
+            raise NoError(slip.wrong)
         said = str(finding)
         if (
             others

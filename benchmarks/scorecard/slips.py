@@ -1011,11 +1011,11 @@ LATEST = {
         "add_datepart",
         ("['ash', 'day']", "'ash', cat_names=[]"),
     ),
-    "the target among the categories": Slip(
-        f"tabular_learner({TABLE}(wine, procs=Categorify, cat_names=['colour', 'kind'], y_names='kind')).fit(1)",
-        "'kind'",
-        "cat_names",
-        (", 'kind']", "]"),
+    "the target among the inputs": Slip(
+        f"{TABLE}(wine, procs=Normalize, cont_names=['ash', 'hue'], y_names='hue').show_batch()",
+        "'hue' is named twice",
+        "target",
+        ("'ash', 'hue'", "'ash'"),
     ),
     "categories without procs": Slip(
         f"tabular_learner({TABLE}(wine.assign(year=1), cat_names='year', cont_names='ash', y_names='kind'))",
@@ -1175,5 +1175,240 @@ LATEST = {
     ),
     "a pair of ids for predict": Slip(
         "learn, df = collab(), ratings[:1]; learn.predict((1, 2))", "DataFrame", "get_preds"
+    ),
+}
+
+# A third such batch: what goes wrong when the course's notebooks are run on one's own data
+BEARS = "DataBlock((ImageBlock, CategoryBlock), get_items=get_image_files, get_y=parent_label"
+ROWS = "get_x=ColReader('file', pref='digits/'), get_y=ColReader('label')"
+OWN_DATA = {
+    "a search that downloaded nothing": Slip(
+        f"Path('bears/black').mkdir(parents=True); {BEARS}).dataloaders(Path('bears'))",
+        "No items.*bears holds black",
+        "folder that has",
+        f"{BEARS}).dataloaders(Path('digits'))",
+    ),
+    "summary on a wrong path": Slip(
+        f"{BEARS}).summary(Path('digit'))", "digit is not a folder", "'digits'", ("'digit'", "'digits'")
+    ),
+    "summary on images of several sizes": Slip(
+        f"{BEARS}).summary(Path('sizes'), bs=8)", "size", "Resize", ("label)", "label, item_tfms=Resize(16))")
+    ),
+    "ls on a path that is text": Slip(
+        "path = 'digits'; path.ls()", "text|str", r"Path\(", ("'digits'", "Path('digits')")
+    ),
+    "a misspelt argument of DataBlock": Slip(
+        f"{BEARS}, item_tfm=Resize(8)).dataloaders('digits')", "item_tfm", "item_tfms", ("tfm=", "tfms=")
+    ),
+    "dataloaders without a source": Slip(
+        f"{BEARS}).dataloaders(bs=8)", "source", "folder|source", ("(bs", "('digits', bs")
+    ),
+    "a label that only a validation image has": Slip(
+        f"{FRAME}(labels.assign(label=['rare', *labels.label[1:]]), 'digits', valid_col='is_valid', bs=8)"
+        ".valid.one_batch()",
+        "bad-item.*rare",
+        "training set",
+        ("['rare', *labels.label[1:]]", "labels.label"),
+    ),
+    "get_x gives a Path plus text": Slip(
+        f"{BLOCK}, get_x=lambda r: Path('digits') + r['file'], get_y=ColReader(1)).dataloaders(labels)",
+        "failed on item.*unsupported operand",
+        "work for|/",
+        (") + r", ") / r"),
+    ),
+    "a valid column of words": Slip(
+        f"{FRAME}(labels.assign(is_valid=np.where(labels.is_valid, 'valid', 'train')), 'digits', valid_col='is_valid')",
+        "none of the 42",
+        "column",
+        ("np.where(labels.is_valid, 'valid', 'train')", "labels.is_valid"),
+    ),
+    "one block for two getters": Slip(
+        f"DataBlock(ImageBlock, {ROWS}).dataloaders(labels)",
+        "block",
+        "blocks=|CategoryBlock",
+        ("(ImageBlock", "((ImageBlock, CategoryBlock)"),
+    ),
+    "the blocks in the wrong order": Slip(
+        "DataBlock((CategoryBlock, ImageBlock), get_y=parent_label).dataloaders(files)",
+        "order|target",
+        r"\(ImageBlock, CategoryBlock\)|order",
+        ("CategoryBlock, ImageBlock", "ImageBlock, CategoryBlock"),
+    ),
+    "Normalize without the star": Slip(
+        "images(batch_tfms=Normalize.from_stats(imagenet_stats))",
+        "std",
+        r"\*",
+        ("(imagenet", "(*imagenet"),
+    ),
+    "grey images for a network of three channels": Slip(
+        "dls = DataBlock((ImageBlock(PILImageBW), CategoryBlock), get_y=parent_label).dataloaders(files, bs=8); "
+        "vision_learner(dls, resnet18, pretrained=False).fit(1)",
+        "shape-mismatch",
+        "n_in=1",
+        ("pretrained=False).fit(1)", "pretrained=False, n_in=1)"),
+    ),
+    "a table's valid_idx is a share": Slip(
+        f"{TABLE}(wine, cont_names='ash', y_names='kind', valid_idx=0.2)",
+        "valid_idx|split",
+        "positions|list",
+        ("0.2", "[0, 1]"),
+    ),
+    "valid_pct for a table": Slip(
+        "TabularPandas(wine, cont_names='ash', y_names='kind', valid_pct=0.2)",
+        "valid_pct",
+        "splits",
+        ("valid_pct=0.2", "splits=RandomSplitter(0.2)(wine)"),
+    ),
+    "ranges as a table's splits": Slip(
+        "TabularPandas(wine, cont_names='ash', y_names='kind', splits=(range(99), range(99, 178)))",
+        "lists",
+        "list",
+        ("range(99), range(99, 178)", "list(range(99)), list(range(99, 178))"),
+    ),
+    "a table's columns as an Index": Slip(
+        "TabularPandas(wine, procs=[Normalize], cont_names=wine.columns, y_names='kind')",
+        "list of names",
+        "one list",
+        ("wine.columns", "['ash', 'hue']"),
+    ),
+    "a column in place of its name": Slip(
+        f"{TABLE}(wine, cont_names='ash', y_names=wine['kind'])",
+        "name",
+        "y_names|name",
+        ("wine['kind']", "'kind'"),
+    ),
+    "a table with fewer rows than a batch": Slip(
+        f"{TABLE}(wine[:50], cont_names='ash', y_names='kind').show_batch()", "bs=64", "bs", ("'kind'", "'kind', bs=8")
+    ),
+    "an Interpretation of a table's whole-number classes": Slip(
+        f"dls = {TABLE}(wine.assign(kind=wine.index % 3), cont_names='ash', y_names='kind'); "
+        f"{INTERPRET}(tabular_learner(dls, [4]))",
+        "names of the classes",
+        "CategoryBlock",
+        ("y_names='kind'", "y_names='kind', y_block=CategoryBlock"),
+    ),
+    "a learner without an architecture": Slip(
+        "vision_learner(images(), pretrained=False)", "arch", "resnet|arch", ("(), ", "(), resnet18, ")
+    ),
+    "metric for metrics": Slip(
+        "vision_learner(images(), resnet18, pretrained=False, metric=error_rate)",
+        "'metric'",
+        "metrics",
+        ("metric=", "metrics="),
+    ),
+    "ps for a table's learner": Slip(
+        "tabular_learner(tabular().dls, layers=[8], ps=0.1)", "'ps'", "config", ("ps=0.1", "config=dict(ps=0.1)")
+    ),
+    "two rates from lr_find": Slip(
+        "lr_min, lr_steep = tabular().lr_find(num_it=40, show_plot=False)",
+        "lr_find",
+        "suggest_funcs",
+        ("False", "False, suggest_funcs=(minimum, steep)"),
+    ),
+    "epoch for epochs": Slip("vision().fine_tune(epoch=1)", "epoch", "epochs", ("epoch", "epochs")),
+    "a fit after load_learner": Slip(
+        "learn = exported(); learn.fine_tune(1); learn.show_results()",
+        "empty-loader",
+        "learn.dls = dls",
+        ("; learn.fine", "; learn.dls = images(); learn.fine"),
+    ),
+    "the cleaner before it was imported": Slip(
+        "ImageClassifierCleaner(vision())",
+        "ImageClassifierCleaner",
+        "from fastai.vision.widgets import",
+        "from fastai.vision.all import *",
+    ),
+    "results after the cleaner deleted a file": Slip(
+        f"learn = vision(); learn.dls.valid_ds.items[2].unlink(); {INTERPRET}(learn)",
+        "bad-item.*png",
+        "loaders again|leave it out",
+        f"{INTERPRET}(vision())",
+    ),
+    "a learner for load_learner": Slip(
+        "learn = vision(); learn.export(); load_learner(learn)", "file", "export", ("r(learn)", "r('export.pkl')")
+    ),
+    "the result of export is used": Slip(
+        "load_learner(vision().export())", "None", "export.pkl", "vision().export(); load_learner('export.pkl')"
+    ),
+    "load_learner of fastai's first version": Slip(
+        "vision().export(); load_learner(path='.', file='export.pkl')",
+        "'path'",
+        "fname",
+        ("path='.', file=", "fname="),
+    ),
+    "an export to a folder": Slip(
+        "vision().export('digits')", "digits.*folder", "file", ("'digits'", "'digits/export.pkl'")
+    ),
+    "a saved file for load_state_dict": Slip(
+        "learn = vision(); learn.fit(1); network().load_state_dict(torch.load(learn.save('best'), weights_only=False))",
+        "learn.save|opt",
+        r"\['model'\]",
+        ("False))", "False)['model'])"),
+    ),
+    "a folder for predict": Slip(
+        "vision().predict('digits/one')", "is a folder", "get_image_files", ("'digits/one'", "files[0]")
+    ),
+    "an upload's memory for predict": Slip(
+        "vision().predict(memoryview(files[0].read_bytes()))",
+        "memoryview",
+        "bytes|PILImage.create",
+        ("memoryview", "bytes"),
+    ),
+    "an image for the model itself": Slip(
+        "learn = vision(); learn.model(PILImage.create(files[0]))",
+        "tensor",
+        "predict",
+        ("learn.model(", "learn.predict("),
+    ),
+    "a table's row of text from a form": Slip(
+        "tabular().predict(pd.Series({'colour': 'dark', 'ash': '2.1'}))",
+        "'ash' holds",
+        "to_numeric|float",
+        ("'2.1'", "2.1"),
+    ),
+}
+
+# These were found by looking for wrong answers, and each had one
+MISLEADING = {
+    "a table's path is left out": Slip(
+        f"{TABLE}(wine, [Categorify, Normalize], ['colour'], ['ash'], 'kind').one_batch()",
+        "second argument",
+        "by name",
+        ("wine, ", "wine, '.', "),
+    ),
+    "some of a table's columns as an Index": Slip(
+        f"{TABLE}(wine, cont_names=wine.columns[:2], y_names='kind').show_batch()",
+        "list of names",
+        r"list\(df.columns",
+        ("wine.columns[:2]", "list(wine.columns[:2])"),
+    ),
+    "a detached output": Slip(
+        "learn = vision(); learn.model.register_forward_hook(lambda m, x, out: out.detach()); learn.fit(1)",
+        r"no-gradient The loss has no gradient\.$",
+        r"^learn.diagnose\(\)",
+    ),
+    "a confusion matrix of masks": Slip(
+        f"learn = Learner(masks(codes=['a', 'b']), nn.Conv2d(3, 2, 1)); {INTERPRET}(learn)",
+        "names of the classes",
+        "SegmentationInterpretation",
+        ("Classification", "Segmentation"),
+    ),
+    "a schedule's plot after a plain fit": Slip(
+        "learn = vision(); learn.fit(1); learn.recorder.plot_sched()",
+        "nothing to plot",
+        "fit_one_cycle",
+        ("fit(", "fit_one_cycle("),
+    ),
+    "a plot that fastai does not have": Slip(
+        "vision().recorder.plot_metrics()", "no 'plot_metrics'", "^$", "vision().recorder"
+    ),
+    "weights that are named as the data's archive": Slip(
+        "vision().load('digits')",
+        "no file.*working folder",
+        "learn.save",
+        ("vision", "vision().save('digits'); vision"),
+    ),
+    "valid_pct in the place of train": Slip(
+        f"{FOLDER}('digits', 0.2)", "no files in digits/0.2", "valid_pct=0.2", ("0.2", "valid_pct=0.2")
     ),
 }

@@ -6,7 +6,9 @@ import os
 import sys
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
+from urllib.error import URLError
 
 import pytest
 import torch
@@ -16,16 +18,17 @@ from fastcore.basics import defaults
 from kit import codes, differing, make, net, weights
 from PIL import Image
 from scorecard import course
-from scorecard.slips import LATER, LATEST, SLIPS
+from scorecard.slips import LATER, LATEST, MISLEADING, OWN_DATA, SLIPS
 from torch import nn
 
 import fastai_guard
 from fastai_guard import GuardCB, GuardError, explain
 
-MISSED = "two label columns that are not one-hot", "the target among the categories", "a column named twice"
-ALL_SLIPS = {
-    name: slip for group in (*SLIPS.values(), LATER, LATEST) for name, slip in group.items() if name not in MISSED
-}
+MISSED = "two label columns that are not one-hot", "the blocks in the wrong order", "two rates from lr_find"
+GROUPS = *SLIPS.values(), LATER, LATEST, OWN_DATA, MISLEADING
+ALL_SLIPS = {name: slip for group in GROUPS for name, slip in group.items() if name not in MISSED}
+# Whether fastai raises for these depends on its version, and on that of pandas
+NOT_ALWAYS_ERRORS = "columns in reverse order", "a missing text"
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +47,39 @@ def raised(action):
 
 @pytest.mark.parametrize("name", ALL_SLIPS)
 def test_the_cause_is_named_and_the_fix_works(name):
-    named, works, said = course.judged(ALL_SLIPS[name])
+    try:
+        named, works, said = course.judged(ALL_SLIPS[name])
+    except course.NoError:
+        if name in NOT_ALWAYS_ERRORS:
+            pytest.skip("These versions raise no error for it.")
+        raise
     assert named and works, said
+
+
+def test_a_network_named_in_quotes_without_timm(monkeypatch):
+    monkeypatch.delattr("fastai.vision.learner.timm", raising=False)  # as when fastai could not import it
+    course.write_files()
+    (finding,) = explain(raised(lambda: course.vis.vision_learner(course.images(), "resnet18", pretrained=False)))
+    assert "comes from timm" in finding.message and "pip install timm" in finding.fix
+
+
+def test_pretrained_weights_without_the_internet(monkeypatch):
+    def offline(*args, **kwargs):
+        raise URLError(OSError("Temporary failure in name resolution"))
+
+    monkeypatch.setenv("TORCH_HOME", "empty")
+    monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
+    course.write_files()
+    (finding,) = explain(raised(lambda: course.vis.vision_learner(course.images(), course.vis.resnet18)))
+    assert "download" in finding.message and "Kaggle" in finding.fix
+
+
+def test_a_function_of_the_users_own_gets_no_advice_on_its_arguments():
+    def load_learner(fname): ...
+
+    globals_ = {"load_learner": load_learner}
+    for code in "load_learner(path='.')", "load_learner()":
+        assert [f.code for f in explain(raised(partial(eval, code, globals_)))] == ["unexplained"]
 
 
 def test_the_scorecard_notices_a_wrong_cause_and_a_fix_that_fails():

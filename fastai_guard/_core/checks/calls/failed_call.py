@@ -90,7 +90,7 @@ def slips_among(slips: Iterable[Slip], at: CallFailed) -> Iterator[Finding]:
                 yield fatal(slip.code, fact, fix=fix, function=call["function"])
 
 # %% ../../../../nbs/core/checks/calls/failed_call.ipynb #eba32a02
-def closest(name: object, names: Iterable[Any]) -> Any:
+def closest(name: object, names: Iterable[Any], cutoff: float = 0.7) -> Any:
     "The one of `names` that `name` is probably a misspelling of, if any is."
     by_text = {str(each).strip().lower(): each for each in names}
-    return by_text.get(first(get_close_matches(str(name).lower(), by_text, cutoff=0.7)))
+    return by_text.get(first(get_close_matches(str(name).lower(), by_text, cutoff=cutoff)))

@@ -12,43 +12,43 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from fastcore.basics import first
+from fastai.data.transforms import image_extensions
 
 from ...base.errors import error_text, scopes_with
 from ...base.findings import Finding, fatal
-from .arguments import known_slip
+from .causes import known_slip
 from .failed_call import CallFailed
 from ..files.saved_models import LoadFailed, weights_do_not_fit
 from ..registry import check
 
 # %% ../../../../nbs/core/checks/calls/files.ipynb #76f54f31
-def _namesake(file: Path) -> Path | None:
+def _namesake(file: Path, endings: set[str]) -> str:
     folders = [folder for folder in file.parents if folder.is_dir()][:2]
     name = glob.escape(file.name.partition(".")[0])
     found = (each for folder in folders for below in ("", "*/") for each in folder.glob(f"{below}{name}.*"))
-    return first(filter(Path.is_file, found))
+    return next((str(each) for each in found if each.suffix.lower() in endings), "")
 
 # %% ../../../../nbs/core/checks/calls/files.ipynb #f2cd4aa2
-def _missing_file_fix(at: CallFailed, found: Path | None) -> str:
+def _missing_file_fix(at: CallFailed, found: str) -> str:
+    is_weights = found.endswith(".pth")
     if at.inside("Learner.load\\w*"):
-        if at.inside("load_encoder") and not (found and found.suffix == ".pth"):
+        if is_weights:
+            return f"Pass {os.path.abspath(found)[:-4]!r}: fastai adds learn.path, 'models' and '.pth'."
+        if at.inside("load_encoder"):
             return "Call save_encoder(name) on the language model first, and give both learners the same path."
-        if found and found.suffix == ".pkl":
-            return f"learn = load_learner({str(found)!r})  # learn.load is for the files of learn.save"
-        return (
-            f"Pass {str(found.absolute().with_suffix(''))!r}: fastai adds learn.path, 'models' and '.pth'."
-            if found
-            else "Pass the name that you gave learn.save, without '.pth', to a learner with the same path."
-        )
-    if found and found.suffix != ".pth" and at.inside("load_learner|predict"):
-        return f"Pass {str(found)!r}"
+        if found:
+            return f"learn = load_learner({found!r})  # learn.load is for the files of learn.save"
+        return "Pass the name that you gave learn.save, without '.pth', to a learner with the same path."
+    if found and not is_weights and at.inside("load_learner|predict"):
+        return f"Pass {found!r}"
     if at.inside("load_learner"):
-        return (
-            "Pass the whole path of a file from learn.export, which writes into learn.path. For .pth, use learn.load."
-        )
+        return "Pass the whole path of a file that learn.export wrote into learn.path. For .pth, use learn.load."
     if at.inside("predict"):
         return "Pass the path of a file that exists. Fetch one from the web first, with download_url."
-    return "Correct how the file's name is built: path=, folder=, suff= or csv_fname=, or else get_x and get_y."
+    return (
+        "Correct how the file's name is built: path=, folder=, suff= or csv_fname=, or else get_x and get_y. "
+        "If that is a label, put the blocks in the order input, target."
+    )
 
 
 @check("bad-item", "load-mismatch", after=known_slip)
@@ -57,10 +57,10 @@ def missing_file(at: CallFailed) -> Iterator[Finding]:
     is_data = at.inside("load_image|from_csv")
     if isinstance(at.error, FileNotFoundError) and (is_data or at.inside("load_learner|Learner.load\\w*")):
         file = Path(at.error.filename)
-        found, fact = _namesake(file), f"There is no file {file}."
-        notes = f"there is {found}" if found else f"the working folder is {Path.cwd()}"
+        found = _namesake(file, {*image_extensions, ".csv"} if is_data else {".pth", ".pkl"})
+        note = f"there is {found}" if found else f"the working folder is {Path.cwd()}"
         code = "bad-item" if is_data else "load-mismatch"
-        yield fatal(code, fact, notes, fix=_missing_file_fix(at, found), file=str(file))
+        yield fatal(code, f"There is no file {file}.", note, fix=_missing_file_fix(at, found), file=str(file))
 
 # %% ../../../../nbs/core/checks/calls/files.ipynb #37c5df14
 @check("export-needs-code", after=missing_file)
