@@ -14,8 +14,8 @@ from fastcore.imports import ipython_shell
 
 from ..base.findings import GuardError
 from ..base.report import Report
+from ..checks.calls.causes import causes
 from .collector import unexplained
-from ..guard.patches.explaining import causes
 
 # %% ../../../nbs/core/diagnosis/explain.ipynb #31c606d4
 def explain(

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['Scale', 'UNSCALED', 'IMAGES', 'COLUMN_ORDER', 'Vocab', 'transforms_of', 'scales_of', 'Preparation', 'preparation_of',
-           'preparation']
+           'preparation', 'differences']
 
 # %% ../../../nbs/core/items/preparation.ipynb #bf83b2ee
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypedDict
 
 import numpy as np
@@ -24,7 +24,7 @@ from .sources import loaders_of
 from .tables import Table, statistics, table_of
 from ..state.objects import fields
 
-# %% ../../../nbs/core/items/preparation.ipynb #07bb6186
+# %% ../../../nbs/core/items/preparation.ipynb #62124e6e
 class Vocab(TypedDict):
     "A numbered list of classes, words or categories."
 
@@ -37,11 +37,7 @@ def _vocab(entries: Iterable[Any]) -> Vocab:
     plain = [entry.item() if isinstance(entry, np.generic) else entry for entry in entries]
     plain = [entry if isinstance(entry, str | int | float) else str(entry) for entry in plain]
     names = [str(int(entry) if isinstance(entry, float) and entry.is_integer() else entry) for entry in plain]
-    return {
-        "size": len(plain),
-        "first": plain[:100],
-        "checksum": zlib.crc32(json.dumps(names).encode()),
-    }
+    return Vocab(size=len(plain), first=plain[:100], checksum=zlib.crc32(json.dumps(names).encode()))
 
 # %% ../../../nbs/core/items/preparation.ipynb #5a974671
 _ROLES = {
@@ -109,3 +105,11 @@ def preparation_of(loader: object) -> Preparation:
 def preparation(learn: Learner) -> Preparation:
     "That of the training data."
     return preparation_of(loaders_of(learn).get("training"))
+
+# %% ../../../nbs/core/items/preparation.ipynb #c0178c24
+def differences(was: Any, now: Any, are_apart: Callable[[Scale, Scale], bool]) -> Iterator[tuple[str, Any, Any]]:
+    "The name and the two values of each vocabulary, and then each scale, in which two preparations differ."
+    for part, differ in ("vocabs", lambda a, b: a["checksum"] != b["checksum"]), ("scales", are_apart):
+        for name, old in was[part].items():
+            if differ(old, new := now[part].get(name, old)):
+                yield name, old, new

@@ -6,7 +6,7 @@
 __all__ = ['SLIPS']
 
 # %% ../../../../nbs/core/checks/calls/arguments.ipynb #28007e36
-from .failed_call import ANYWHERE, Slip
+from .failed_call import Slip, raised, said
 
 # %% ../../../../nbs/core/checks/calls/arguments.ipynb #18e143b3
 _LOADERS = [
@@ -52,46 +52,34 @@ _LOADERS = [
         "fnames must be a list of files, and is a {kind}.",
         "Pass get_image_files(path) as the second argument.",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         "NameError..name '(\\w+DataBunch|(Image|Text|Tabular)List|create_cnn|get_transforms|open_image)'.*"
         "|.*(fit_one_cycle.* keyword argument 'max_lr'|AxesImage.* keyword argument 'rows').*",
         "That name is from fastai's first version, and is gone.\n{error}",
         "Write ImageDataLoaders (or Text, Tabular) for a DataBunch or a List, vision_learner for create_cnn, "
         "aug_transforms for get_transforms, PILImage.create for open_image, lr_max= for max_lr=, nrows= for rows=.",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         "NameError..name '((Image|Text|Tabular|Collab)DataLoaders|(vision|unet|tabular)_learner|untar_data)'.*",
         "That name is fastai's, and has not been imported since Python started.",
         "Run from fastai.vision.all import *, with the .all (or fastai.text.all, fastai.tabular.all, fastai.collab).",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         ".*TextBlock.__init__.. missing.*",
         "A TextBlock must know where its texts are.",
         "Use TextBlock.from_df(column) with get_x=ColReader('text'), or TextBlock.from_folder(path).",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         "NameError..name 'ImageClassifierCleaner'.*",
         "ImageClassifierCleaner is a widget, and fastai.vision.all does not include those.",
         "from fastai.vision.widgets import *",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         "AttributeError..'str' object has no attribute 'ls'.*",
         "That path is plain text, and only a Path has ls.",
         "Make it one first: path = Path(path)",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         ".*from_stats.. missing 1.*'std'.*",
         "from_stats takes the mean and the std as two arguments.",
         "Unpack the pair with a star: Normalize.from_stats(*imagenet_stats)",
@@ -103,9 +91,8 @@ _LOADERS = [
         "{t.__name__} needs arguments, and was passed without any.",
         "Call it where you pass it: {t.__name__}(...), as in Resize(224).",
     ),
-    Slip(
+    raised(
         "DataBlock.__init__",
-        "error",
         "ValueError..get_[xy] contains.*",
         "A DataBlock needs one getter for each block, and takes every block but the last for an input.\n{error}",
         "Give it a block for the target too: blocks=(ImageBlock, CategoryBlock). "
@@ -126,16 +113,14 @@ _LOADERS = [
         "A transform or a getter is the number {value}.",
         "For a size, pass item_tfms=Resize({value}). For a column, pass ColReader({value}).",
     ),
-    Slip(
+    raised(
         "Transform._do_call",
-        "error",
         ".*Default value .* annotated type.*",
         "fastai cannot make a transform of {self.name}, as with aug_transforms uncalled, or a list inside the list.",
         "Pass batch_tfms=aug_transforms(), or [*aug_transforms(), ...]. In your own function, remove the annotation.",
     ),
-    Slip(
+    raised(
         "wrapped_enc",
-        "error",
         ".*Tensor is not a torch image.*",
         "fastai gives a transform of torchvision's the label too, which is no image.",
         "Use fastai's own transforms, such as Resize and aug_transforms().",
@@ -196,17 +181,15 @@ _LOADERS = [
         "A file or an image has not been turned into a tensor.",
         "Give the DataBlock blocks=(ImageBlock, CategoryBlock). Loaders from Datasets need after_item=ToTensor.",
     ),
-    Slip(
+    raised(
         "DataLoader.create_batch",
-        "error",
         ".*type `TensorImage`.*",
         "The images differ in size, so they cannot share a batch.",
         "Build the loaders with item_tfms=Resize(224), or another size.",
         "bad-item",
     ),
-    Slip(
+    raised(
         "DataLoader.do_item",
-        "error",
         ".*not implemented for .*Byte.*",
         "A transform that works on whole batches of floats, as those of aug_transforms do, is among the item_tfms.",
         "Pass it in batch_tfms, and keep Resize in item_tfms.",
@@ -218,24 +201,21 @@ _LOADERS = [
         "splits must be two lists of positions, and not NumPy arrays or ranges.",
         "Pass splits=(list(train_idx), list(valid_idx))",
     ),
-    Slip(
+    raised(
         "ReadTabBatch.encodes",
-        "error",
         ".*negative strides.*",
         "PyTorch cannot take the columns in the reverse of the order that the table has them in.",
         "Pass cat_names= and cont_names=, each in the order of the table's columns, and without the target.",
     ),
-    Slip(
+    raised(
         "RegexLabeller.__call__",
-        "error",
         "AssertionError|IndexError",
         "The pattern {self.pat.pattern!r} finds no label in {o!r}.",
         "Write a pattern that matches that text, with the label in parentheses. "
         "from_name_re sees only the file's name, and from_path_re its whole path.",
     ),
-    Slip(
+    raised(
         "ColReader._do_one",
-        "error",
         "IndexError",
         "The table has no column number {c}. By default the input is column 0, and the label column 1.",
         "Name the columns with fn_col= or text_col=, and label_col=. Labels in another table must be merged in first.",
@@ -247,38 +227,33 @@ _LOADERS = [
         "A row has no labels in column {c!r}, so there is no text to split.",
         "Fill the gaps with empty text: df[column] = df[column].fillna('')",
     ),
-    Slip(
+    raised(
         "load_image|from_csv",
-        "error",
         "IsADirectoryError",
         "{error.filename} is a folder, and not a file.",
         "Give the path of a file. In from_df, name the column of files with fn_col=. "
         "For a folder of new images: learn.get_preds(dl=learn.dls.test_dl(get_image_files(folder)))",
     ),
-    Slip(
+    raised(
         "CategoryMap.__init__",
-        "error",
         ".*unhashable type: .(list|L|numpy.ndarray).*",
         "An item has a list of labels, and CategoryBlock takes one.",
         "Use MultiCategoryBlock (in from_df, y_block=MultiCategoryBlock), or return one label.",
     ),
-    Slip(
+    raised(
         "CategoryMap.__init__",
-        "error",
         ".*unhashable type: .*Series.*",
         "Each item's label is its whole row of the table.",
         "Tell the DataBlock which column has the label: get_y=ColReader(column)",
     ),
-    Slip(
+    raised(
         "CategoryMap.__init__",
-        "error",
         ".*supported between.*NoneType.*",
         "The label of some items is None.",
         "Make the label function return a label for every item, or leave out the items that have none.",
     ),
-    Slip(
+    raised(
         "CategoryMap.__init__",
-        "error",
         ".*supported between.*",
         "The labels are of different types, such as numbers and text, so they cannot be sorted.\n{error}",
         "Make them all text: df[column] = df[column].astype(str), or str(label) in the label function.",
@@ -290,9 +265,8 @@ _LOADERS = [
         "MultiCategoryBlock needs a list of labels for each item, and got {value!r}.",
         "Return a list from get_y, even for one label or none: [label]",
     ),
-    Slip(
+    raised(
         "Tabular.__init__",
-        "error",
         ".*positional indexers are out.*",
         "The split names a position beyond the table's last row.",
         "Give valid_idx or splits as positions from 0 to len(df) - 1, and not as labels from the table's index.",
@@ -311,9 +285,8 @@ _LOADERS = [
         "RegressionBlock needs a number as the target, and got the text {value!r}.",
         "Return float(...) from get_y, or use CategoryBlock if the targets are classes.",
     ),
-    Slip(
+    raised(
         "Numericalize.setups",
-        "error",
         "KeyError..text..|.*'float' object.*",
         "The texts could not be split into words, as happens when one of them is missing.",
         "Drop the rows that have no text: df = df.dropna(subset=[column])",
@@ -325,16 +298,14 @@ _LOADERS = [
         "The vocabulary of a text must be one list of words, and this holds more than that.",
         "Pass a language model's dls.vocab, or a classifier's dls.vocab[0].",
     ),
-    Slip(
+    raised(
         "TextDataLoaders.from_folder",
-        "error",
         "KeyError.*not included.*",
         "A label is not in the list of classes, which is what vocab= means here.\n{error}",
         "Pass a language model's words as text_vocab=, and not as vocab=. Give each class a training folder.",
     ),
-    Slip(
+    raised(
         "Categorize.encodes",
-        "error",
         "KeyError",
         "The label {o!r} is not one of the classes.\nthe classes: {self.vocab}",
         "If you passed vocab=, list every label in it exactly as the data has it, or leave it out. "
@@ -345,9 +316,7 @@ _LOADERS = [
 # %% ../../../../nbs/core/checks/calls/arguments.ipynb #7e1f0a6b
 _BUILDERS = "\\w+_learner|Learner.__init__"
 _LEARNERS = [
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         "TypeError..(accuracy\\w*|error_rate|top_k_accuracy|mse|mae|parent_label|get_\\w+_files)\\(\\) missing.*",
         "fastai calls a metric, get_y and get_items by itself, with the right arguments.\n{error}",
         "Pass it without parentheses, as in metrics=accuracy, get_y=parent_label or get_items=get_image_files. "
@@ -381,24 +350,21 @@ _LEARNERS = [
         "{function} needs the loaders of a table.",
         "Build them with TabularDataLoaders.from_df or CollabDataLoaders.from_df. For images, use vision_learner.",
     ),
-    Slip(
+    raised(
         "\\w+_learner|untar_data",
-        "error",
         "URLError",
         "fastai could not download the pretrained weights, or the data.\n{error}",
         "Check the connection. On Kaggle, switch Internet on in the notebook's settings.",
         "load-mismatch",
     ),
-    Slip(
+    raised(
         "get_emb_sz",
-        "error",
         "AttributeError..classes..",
         "The categories of cat_names have not been listed.",
         "Add Categorify to procs.",
     ),
-    Slip(
+    raised(
         "EmbeddingDotBias.from_classes",
-        "error",
         "IndexError|KeyError",
         "collab_learner needs loaders with a column of users and a column of items.",
         "Build them with CollabDataLoaders.from_df(ratings).",
@@ -461,30 +427,26 @@ _LEARNERS = [
         "{function} cannot find a network by a name in quotes, such as {arch!r}. Only vision_learner can.",
         "Pass the network itself, without quotes, such as resnet34 or AWD_LSTM.",
     ),
-    Slip(
+    raised(
         "create_timm_model",
-        "error",
         "NameError",
         "A network that is named in quotes comes from timm, which was not installed when fastai was imported.",
         "Run pip install timm, and restart the kernel.",
     ),
-    Slip(
+    raised(
         "create_timm_model",
-        "error",
         ".*Unknown model.*",
         "timm has no network called {arch!r}.",
         "Take a name from timm.list_models(), such as 'resnet18' or 'convnext_tiny'.",
     ),
-    Slip(
+    raised(
         "create_(vision|unet)_model",
-        "error",
         ".*keyword argument .pretrained.*",
         "fastai calls the architecture with pretrained=, which this one does not take.",
         "To train a network of your own as it is, give it one output for each class: Learner(dls, model)",
     ),
-    Slip(
+    raised(
         "create_body",
-        "error",
         "StopIteration",
         "fastai cuts a network at its last pooling layer to add a head, and this one has no pooling layer.",
         "Give the network one output for each class, and train it as it is: Learner(dls, model)",
@@ -511,9 +473,8 @@ _LEARNERS = [
         "Pass it by name: metrics=accuracy",
         "no-gradient",
     ),
-    Slip(
+    raised(
         "Learner._backward",
-        "error",
         ".*does not require grad.*",
         "The loss has no gradient.",
         "learn.diagnose()  # finds where it is cut off, or what is frozen",
@@ -541,16 +502,12 @@ _RESULTS = [
         "Build the loaders with a bs well below {self.n}, or with more items.",
         "empty-loader",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         ".*Interpretation.__init__.. missing.*",
         "An Interpretation is built by from_learner, and not by calling its class.",
         "ClassificationInterpretation.from_learner(learn)",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         "AttributeError..'DataBlock' object has no attribute '(show_batch|one_batch|train|valid|vocab|test_dl)'.*",
         "A DataBlock is only a plan for loaders, and holds no data.",
         "Build the loaders, and use those: dls = block.dataloaders(source)",
@@ -569,9 +526,8 @@ _RESULTS = [
         "The loader was passed in the place of ds_idx, which is the number of one of the learner's own loaders.",
         "Pass it by name: {function}(dl=dl)",
     ),
-    Slip(
+    raised(
         "DataLoaders.__getitem__",
-        "error",
         "IndexError",
         "There is no loader number {i}. The training loader is 0, and the validation loader 1.",
         "For test items, pass dl=learn.dls.test_dl(items). To train, give DataLoaders both loaders.",
@@ -619,24 +575,21 @@ _RESULTS = [
         "A model of a table or of ratings needs its new rows as a DataFrame, even if there is only one.",
         "learn.get_preds(dl=learn.dls.test_dl(df), reorder=False)  # df has the columns that the model was trained on",
     ),
-    Slip(
+    raised(
         "TabularLearner.predict",
-        "error",
         ".*numpy.object_.*",
         "The row still has its target, which predict cannot take from a row that also holds text.",
         "learn.predict(row.drop(learn.dls.y_names))",
     ),
-    Slip(
+    raised(
         "get_preds",
-        "error",
         "IndexError..Target -1 is out of bounds.*",
         "These items have a target, so fastai computes the loss, and one of the targets is missing or is no class.",
         "To predict on a table, leave out its target: df.drop(columns=learn.dls.y_names). For a score, correct it.",
         "target-out-of-range",
     ),
-    Slip(
+    raised(
         "Learner.validate",
-        "error",
         "IndexError.*`(SaveModel|EarlyStopping)Callback` when calling event `after_epoch`.*",
         "A callback that watches a fit's results cannot find them in validate.",
         "with learn.removed_cbs([cb for cb in learn.cbs if isinstance(cb, TrackerCallback)]): print(learn.validate())",
@@ -648,16 +601,14 @@ _RESULTS = [
         "For a single row this model gives a bare number, which fastai cannot put in order.",
         "Pass reorder=False to get_preds. In place of predict, call the model itself: learn.model.eval()(x[None])",
     ),
-    Slip(
+    raised(
         "nested_reorder",
-        "error",
         "IndexError.*out of bounds.*",
         "There are fewer predictions than items, as when dl= is a whole DataLoaders, or the loader skips items.",
         "Pass one loader, such as dl=dls.valid. For a loader that skips items, pass reorder=False.",
     ),
-    Slip(
+    raised(
         "image2tensor",
-        "error",
         "AssertionError",
         "Image.open has not read the file yet, and fastai cannot take an image that is only opened.",
         "Pass the file itself, or PILImage.create(file).",
@@ -677,33 +628,29 @@ _RESULTS = [
         "Check the folder or the filter that the items come from: get_image_files of a wrong path is an empty list.",
         "empty-loader",
     ),
-    Slip(
+    raised(
         "FillMissing.encodes",
-        "error",
         "AssertionError",
         "Column {n!r} has a missing value. It had none in the training rows, so FillMissing has no value for it.",
         "df[{n!r}] = df[{n!r}].fillna(train_df[{n!r}].median())  # df has the new rows",
         "nonfinite-input",
     ),
-    Slip(
+    raised(
         "ClassificationInterpretation.__init__",
-        "error",
         "AttributeError",
         "ClassificationInterpretation needs the names of the classes, and these loaders have no vocab.",
         "For a regression, use Interpretation.from_learner(learn), and for masks SegmentationInterpretation. "
         "For classes, build the loaders with CategoryBlock, or give the dataset a vocab attribute.",
     ),
-    Slip(
+    raised(
         "Categorize.decodes",
-        "error",
         "IndexError",
         "The model has more outputs than the data has classes ({self.c}), and has picked one that has no name.",
         "Give the model's last layer {self.c} outputs, and train it again.",
         "target-mismatch",
     ),
-    Slip(
+    raised(
         "top_losses",
-        "error",
         "RuntimeError",
         "You asked for {k} losses, and the loader has only {self.losses.shape[0]} items.",
         "Ask for {self.losses.shape[0]} or fewer.",
@@ -716,52 +663,43 @@ _RESULTS = [
         "Pass with_labels=True to test_dl, or keep a table's target column. Without labels, use learn.get_preds.",
         "no-labels",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         "AttributeError..'Interpretation' object has no attribute '(\\w*confus\\w+|print_classification_report)'.*",
         "A plain Interpretation knows nothing of classes.",
         "Build it with ClassificationInterpretation.from_learner(learn)",
     ),
-    Slip(
+    raised(
         "ClassificationInterpretation.\\w+",
-        "error",
         "AssertionError.*==.*",
         "fastai asks the loss to turn each item's scores into one class, and this loss does not.",
         "learn.loss_func = CrossEntropyLossFlat()  # with axis=1 for masks; then build the Interpretation again",
     ),
-    Slip(
+    raised(
         "get_preds",
-        "error",
         ".*keyword argument .reduction.*",
         "fastai asks the loss for each item's value with reduction='none', which it does not take.",
         "Give your loss an argument reduction='mean', and return each item's loss if it is 'none'.",
     ),
-    Slip(
+    raised(
         "Learner.\\w+",
-        "error",
         ".*'DataLoader' object has no attribute '(new|one_batch|show_results)'.*",
         "{function} needs fastai's loaders, and this learner has PyTorch's.",
         "Use learn.get_preds(dl=loader) and learn.save, or build them with DataLoaders.from_dsets(train_ds, valid_ds)",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         ".*conv2d.. received an invalid.*got .(PILImage|Image|\\w+ImageFile|numpy.ndarray).*",
         "The model itself takes a tensor with a batch of prepared images.",
         "Let fastai prepare the image: learn.predict(image)",
     ),
-    Slip(
+    raised(
         "infer_idx",
-        "error",
         "AssertionError",
         "The loaders' transforms cannot start from a {x.__class__.__name__}.",
         "Pass one item like those that they were built from. For an open image file, pass PILImage.create(file). "
         "For a list of items: learn.get_preds(dl=learn.dls.test_dl(items))",
     ),
-    Slip(
+    raised(
         "Recorder.plot_\\w+",
-        "error",
         "AttributeError.*(lrs|losses|hps).*",
         "The recorder has nothing to plot: it holds only the latest fit or lr_find, and no file keeps that.",
         "Plot straight after a fit, or after learn.lr_find(). plot_sched needs a schedule, such as fit_one_cycle's.",
@@ -777,16 +715,13 @@ _FILES = [
         "learn.path is text, and fastai needs a Path.",
         "learn.path = Path({value!r})",
     ),
-    Slip(
+    raised(
         "Learner.export",
-        "error",
         ".*Is a directory.*",
         "export takes the name of a file, and {fname} is a folder.",
         "Add the file's name, as in learn.export(Path({fname!r}) / 'export.pkl')",
     ),
-    Slip(
-        ANYWHERE,
-        "error",
+    said(
         '.*Unexpected key.s. in state_dict: "model", "opt".*',
         "That file is from learn.save, and holds the optimizer beside the weights.",
         "Use learn.load, or pass load_state_dict only torch.load(file, weights_only=False)['model']",
@@ -799,26 +734,23 @@ _FILES = [
         "load_learner takes a file, and got a {kind}. learn.export() writes one, and returns None.",
         "Pass its path, which by default is learn.path / 'export.pkl'",
     ),
-    Slip(
+    raised(
         "load_model\\w*",
-        "error",
         "UnpicklingError.*Learner.*",
         "{file} is from learn.export, and learn.load reads the files of learn.save.",
         "learn = load_learner({file!r})",
         "load-mismatch",
     ),
-    Slip(
+    raised(
         "load_learner",
-        "error",
         "UnpicklingError|EOFError|.*PytorchStreamReader.*|OSError.22,.*|.*hasRecord.*",
         "{fname} is not a whole file from learn.export.\n{error!s:.200}",
         "Unpack it if it is an archive. If not, copy or download it again, and compare the sizes. "
         "In a Git repository, run: git lfs pull",
         "load-mismatch",
     ),
-    Slip(
+    raised(
         "load_learner",
-        "error",
         "AttributeError.*Custom classes.*module.*",
         "{fname} names a function or a class that is not defined here.\n{error}",
         "Define or import it before load_learner, under the name that it had when the learner was exported.",
@@ -841,16 +773,14 @@ _FILES = [
         "Build the loaders, and then: learn = Learner(dls, torch.load({fname!r}, weights_only=False))",
         "load-mismatch",
     ),
-    Slip(
+    raised(
         "load_learner",
-        "error",
         "IsADirectoryError",
         "load_learner takes a file, and {fname} is a folder.",
         "Pass the file that learn.export wrote, as one argument: load_learner(folder / 'export.pkl')",
     ),
-    Slip(
+    raised(
         "load_learner",
-        "error",
         ".*cannot instantiate.*",
         "{fname} holds paths of another operating system, which Python cannot make here.\n{error}",
         "Before load_learner, run: import pathlib; pathlib.PosixPath = pathlib.WindowsPath = type(pathlib.Path())",

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['unreadable_items', 'no_items', 'known_slip', 'unusable_column', 'missing_column', 'unknown_name', 'refused_call',
-           'image_in_another_form', 'function_failed']
+           'image_in_another_form', 'function_failed', 'causes']
 
 # %% ../../../../nbs/core/checks/calls/causes.ipynb #62be28dd
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from inspect import signature
 from itertools import islice
 from numbers import Number
@@ -21,17 +21,27 @@ import pandas as pd
 from fastcore.basics import first, nested_attr
 from PIL import Image
 
-from ...base.errors import Wording, error_text, frames_of, says, scopes_with
+from ...base.errors import Wording, calls_of, error_text, frames_of, says, scopes_with
 from ...base.findings import Finding, counted, fatal, listed
 from ...base.reporter import Reporter
-from ...base.upstream import function_of, is_fastais, is_users, package_of
+from ...base.upstream import LOOP_STAGES, WorkerError, function_of, is_fastais, is_users, package_of
 from .arguments import SLIPS
-from .failed_call import FASTAI, CallFailed, calls_in, closest, is_a, slips_among
+from fastai_guard._core.checks.calls.failed_call import (
+    FASTAI,
+    CallFailed,
+    calls_in,
+    closest,
+    error_from,
+    is_a,
+    slips_among,
+)
 from ..data.bad_items import bad_items, by_kind, may_be_an_item, problems_near
-from ..fixing import as_tried
-from ..registry import Crash, check, findings_at
+from ..fixing import as_tried, with_tried_fix
+from ..registry import Crash, check, faults, findings_at
+from ...fit.callback import guards_of
 from ...fit.wrapping import Call
 from ...items.sources import length, source_of
+from ...state.generators import no_draws
 
 # %% ../../../../nbs/core/checks/calls/causes.ipynb #60c6a23e
 @check("bad-item")
@@ -42,33 +52,31 @@ def unreadable_items(at: CallFailed) -> Iterator[Finding]:
         return
     if at.learn:
         yield from findings_at(Crash(at.learn, at.error, "between", Call()), Reporter())
-    elif (
-        source := source_of(loader, split="validation" if getattr(loader, "split_idx", 0) else "training")
-    ).is_indexed:
-        yield from (bad_items(source, same) for same in by_kind(problems_near(source, source.batch_positions(0))))
+        return
+    source = source_of(loader, split="validation" if getattr(loader, "split_idx", 0) else "training")
+    for same in by_kind(problems_near(source, source.batch_positions(0))) if source.is_indexed else ():
+        yield bad_items(source, same)
 
 # %% ../../../../nbs/core/checks/calls/causes.ipynb #224ca6f1
 def _what_is_at(path: Path) -> tuple[str, str]:
     "What a folder that gave no items does hold, and what to do."
-    if not path.is_dir():
-        near = closest(path.name, (each.name for each in path.parent.glob("*/")))
-        fix = f"Pass {str(path.with_name(near))!r}" if near and not path.exists() else ""
-        return (
-            f"{path.absolute()} is not a folder",
-            fix or "Pass the folder that has the files. Unpack an archive first.",
-        )
-    inside = listed(sorted(each.name for each in islice(path.iterdir(), 100)))
-    return f"{path} holds {inside or 'nothing'}", "Pass the folder that has the files, and check their endings."
+    if path.is_dir():
+        inside = listed(sorted(each.name for each in islice(path.iterdir(), 100)))
+        return f"{path} holds {inside or 'nothing'}", "Pass the folder that has the files, and check their endings."
+    fix = "Pass the folder that has the files. Unpack an archive first."
+    if not path.exists() and (near := closest(path.name, (each.name for each in path.parent.glob("*/")))):
+        fix = f"Pass {str(path.with_name(near))!r}"
+    return f"{path.absolute()} is not a folder", fix
 
 # %% ../../../../nbs/core/checks/calls/causes.ipynb #15b9a202
 @check("empty-loader", after=unreadable_items)
 def no_items(at: CallFailed) -> Iterator[Finding]:
     "A `DataBlock` whose training set is empty."
     call, folders = at.inside("DataBlock.(datasets|dataloaders)"), at.inside("\\w+DataLoaders.from_folder")
-    splits: Any = call["dsets"].splits if "dsets" in call else call.get("splits")
+    splits: Any = getattr(call.get("dsets"), "splits", call.get("splits"))
     if not length(splits) or len(splits[0]):
         return
-    source, n_items = call["source"], len(call["dsets"] if "dsets" in call else call["items"])
+    source, n_items = call["source"], len(call.get("dsets", call.get("items", ())))
     fact, note = "No items were found to build the loaders from.", ""
     fix = "Check the folder or the filter that the items come from: get_image_files of a wrong path is an empty list."
     if isinstance(source, str | Path):
@@ -88,28 +96,32 @@ def known_slip(at: CallFailed) -> Iterator[Finding]:
     return slips_among(SLIPS, at)
 
 # %% ../../../../nbs/core/checks/calls/causes.ipynb #9dd75ff2
+def _column_fix(at: CallFailed, table: Any, name: Any) -> str:
+    convert = f"df[{name!r}] = pd.to_numeric(df[{name!r}])"
+    if at.inside("test_dl"):
+        return convert
+    if name in table.cat_names:
+        return "Add Categorify to procs, which numbers the categories."
+    advice = f"Move {name!r} to cat_names (for a date, use add_datepart)."
+    if name in table.y_names:
+        advice = f"Check that {name!r} is the target. For classes, pass y_block=CategoryBlock."
+    return f"{advice} For numbers, remove any units, turn marks such as '?' into NaN, and then: {convert}"
+
+
 @check("dtype-mismatch", "argument-mismatch", after=known_slip)
 def unusable_column(at: CallFailed) -> Iterator[Finding]:
     "A column of a table that cannot become a tensor, or is named twice."
-    batch = at.inside("ReadTabBatch.encodes")
-    if not is_a(table := at.inside("setups|encodes|decodes").get("to"), "Tabular"):
+    table: Any = at.inside("setups|encodes|decodes").get("to")
+    if not is_a(table, "Tabular"):
         return
-    names = [*table.x_names, *table.y_names]
+    names = table.all_col_names
     if "length" in str(at.error) and (name := first(name for name in names if names.count(name) > 1)):
         fix = "Name it once, in cat_names, cont_names or y_names. The target must not be an input too."
         yield fatal("argument-mismatch", f"Column {name!r} is named twice.", fix=fix, column=name)
-    fixes = dict.fromkeys(table.cont_names, "Move {0!r} to cat_names (for a date, use add_datepart). {1}")
-    if batch:
-        fixes |= dict.fromkeys(table.cat_names, "Add Categorify to procs, which numbers the categories.")
-        fixes |= dict.fromkeys(
-            table.y_names, "Check that {0!r} is the target. For classes, pass y_block=CategoryBlock. {1}"
-        )
-    for name in filter(table.items.__contains__, fixes):
+    for name in filter(table.items.__contains__, names if at.inside("ReadTabBatch.encodes") else table.cont_names):
         value = first(each for each in table.items[name].dropna() if not isinstance(each, Number))
         if value is not None:
-            convert = f"df[{name!r}] = pd.to_numeric(df[{name!r}])"
-            numbers = f"For numbers, remove any units, turn marks such as '?' into NaN, and then: {convert}"
-            fix = convert if at.inside("test_dl") else fixes[name].format(name, numbers)
+            fix = _column_fix(at, table, name)
             yield fatal("dtype-mismatch", f"Column {name!r} holds {value!r}, which is no number.", fix=fix, column=name)
     if "numpy.object_" in str(at.error):
         fact = "The table's numbers are stored as Python objects, or some of its continuous columns are True or False."
@@ -129,8 +141,8 @@ def missing_column(at: CallFailed) -> Iterator[Finding]:
     near = closest(name, names)
     fix = f"Write {near!r} in place of {name!r}." if near else f"Use one of those names, or add a column {name!r}."
     if at.inside("test_dl|predict"):
-        fix = f"Give the new rows what the training rows had: df = df.rename(columns={{{near or ...!r}: {name!r}}})"
-        fix = fix if near else f"Give the new rows a column {name!r}, prepared as it was for training."
+        rename = f"Give the new rows what the training rows had: df = df.rename(columns={{{near!r}: {name!r}}})"
+        fix = rename if near else f"Give the new rows a column {name!r}, prepared as it was for training."
     elif "text_length" in names and not near:
         fix = "If that was the text, use get_x=ColReader('text'): TextBlock.from_df renames it. " + fix
     note = f"it has {listed(map(repr, names), 12)}"
@@ -175,14 +187,6 @@ def refused_call(at: CallFailed) -> Iterator[Finding]:
         fix = f"It takes {listed(signature(function).parameters, 12).removeprefix('self, ')}."
         yield fatal("argument-mismatch", f"{name} cannot take those arguments.", error_text(at.error), fix=fix)
 
-# %% ../../../../nbs/core/checks/calls/causes.ipynb #a87d4f9b
-def _works(function: Callable[..., object], *args: object) -> bool:
-    try:
-        function(*args)
-    except Exception:  # this is the answer
-        return False
-    return True
-
 # %% ../../../../nbs/core/checks/calls/causes.ipynb #5e1cdc15
 def _conversions(item: Any) -> list[str]:
     images = ["item"]
@@ -196,16 +200,14 @@ def _conversions(item: Any) -> list[str]:
 def image_in_another_form(at: CallFailed) -> Iterator[Finding]:
     "An array, a tensor or an image that `predict` cannot take as it is."
     learn, item = at.learn, at.inside("Learner.predict").get("item", "")
-    if not is_a(item, "Image|ndarray|Tensor") or not hasattr(
-        getattr(learn.dls, "after_batch", 0), "int_to_float_tensor"
-    ):
+    if not is_a(item, "Image|ndarray|Tensor") or not nested_attr(learn.dls, "after_batch.int_to_float_tensor"):
         return
     about = f"mode {item.mode}" if isinstance(item, Image.Image) else item.dtype
     fact = f"predict cannot take this {type(item).__name__} ({about}, shape {tuple(item.shape)})."
     advice = "Pass the image's file, or a PIL image of the size that the model was trained on."
     finding = fatal("argument-mismatch", fact, error_text(at.error), fix=advice)
     scope = {"learn": learn, "item": item, "np": np, "Image": Image}
-    line = first(line for line in _conversions(item) if not learn.lock.locked() and _works(eval, line, scope))
+    line = first(line for line in _conversions(item) if not (learn.lock.locked() or error_from(eval, line, scope)))
     if line:
         yield as_tried(finding, line, "on this item")
     elif not at.inside("_do_one_batch") or says(at.error, Wording.SHAPES):
@@ -223,12 +225,46 @@ def function_failed(at: CallFailed) -> Iterator[Finding]:
     if isinstance(item, pd.Series):
         name, fix = item.name, f"{fix} It gets a row, which has {listed(map(repr, item.index), 12)}."
     elif isinstance(item, str):
-        if not _works(function, Path(item)):
+        if error_from(function, Path(item)):
             return
         fix = "Your function needs a Path, and gets text. Use Path(x) in it."
-    elif on_name and _works(on_name, item):
+    elif on_name and not error_from(on_name, item):
         fix = "Use from_path_func: your function needs the file's Path, and from_name_func gives it only the name."
-    elif _works(function, item.name):
+    elif not error_from(function, item.name):
         fix = "Your function needs the file's name, and gets a Path. Use x.name in it, or using_attr(function, 'name')."
     fact = f"Your function {getattr(function, '__name__', function)} failed on item {name}."
     yield fatal("bad-item", fact, error_text(at.error), fix=fix, names=[name])
+
+# %% ../../../../nbs/core/checks/calls/causes.ipynb #98ea3272
+def _crash(learn: Any, error: Exception, calls: list[dict[str, Any]]) -> Crash:
+    stage: Any = first((LOOP_STAGES.get(call["function"]) for call in reversed(calls)), bool)
+    if stage == "loss" and any(scope["self"] is learn.model for scope in scopes_with(error, "self")):
+        stage = "forward"
+    return Crash(learn, error, stage or "arguments", Call(calls[0]["function"], calls[0]))
+
+# %% ../../../../nbs/core/checks/calls/causes.ipynb #4ca5abeb
+def _with_frames(error: Exception) -> Iterator[Exception]:
+    yield error
+    for call in calls_in(error, "DataLoader.__iter__")[-1:] if calls_of(WorkerError.reraise, error) else ():
+        with (source := source_of(call["self"])).reading():
+            again = error_from(source.collated, [0])
+        if type(again) is type(error):
+            yield again
+
+# %% ../../../../nbs/core/checks/calls/causes.ipynb #b48f9dcd
+def causes(error: Exception) -> list[Finding]:
+    "What the checks make of `error`. Nothing is recorded, shown or raised."
+    calls = calls_in(error, "Learner\\..*")
+    learn: Any = first(call["self"] for call in calls if hasattr(call.get("self"), "lock"))
+    reporter = Reporter(guards_of(learn) if learn else ())
+    with no_draws():
+        found = []
+        for each in _with_frames(error):
+            for finding in map(reporter.settle, faults(CallFailed(learn, each), reporter)):
+                if finding.code != "unexplained":  # which is a check that could not look
+                    return [finding]
+                found.append(finding)
+        if learn:
+            at = _crash(learn, error, calls)
+            found += [with_tried_fix(at, reporter, finding) for finding in findings_at(at, reporter)]
+        return found

@@ -97,21 +97,20 @@ def out_of_memory(at: Crash) -> Iterator[Finding]:
 
 # %% ../../../../nbs/core/checks/crashes/resources.ipynb #ef791003
 def _report_of_death(error: BaseException) -> str:
-    "What PyTorch said of the worker, in `error` or in one that led to it."
-    said = (says(each, Wording.WORKER_DIED) for each in reversed(with_causes(error)))
-    return next((match[0] for match in said if match), "")
-
-
-def _lost_connection(error: BaseException) -> bool:
+    "What PyTorch said of the worker, in `error` or in one that led to it. Or else that the connection broke."
+    for each in reversed(with_causes(error)):
+        if said := says(each, Wording.WORKER_DIED):
+            return said[0]
     frames = frames_of(error)
     in_loader = any(frame.f_globals.get("__name__") == "torch.utils.data.dataloader" for frame in frames)
     is_broken = isinstance(error, EOFError | ConnectionError | FileNotFoundError)
-    return is_broken and in_loader and package_of(frames[-1]) == "multiprocessing"
+    is_lost = is_broken and in_loader and package_of(frames[-1]) == "multiprocessing"
+    return f"the connection to it broke ({type(error).__name__})" if is_lost else ""
 
-# %% ../../../../nbs/core/checks/crashes/resources.ipynb #e8939e69
+
 def is_dead_worker(error: BaseException) -> bool:
     "Whether `error` means that a worker process of a loader has ended."
-    return bool(_report_of_death(error)) or _lost_connection(error)
+    return bool(_report_of_death(error))
 
 # %% ../../../../nbs/core/checks/crashes/resources.ipynb #7752ff79
 _SIGNALS = {
@@ -124,14 +123,7 @@ _SIGNALS = {
 @check("worker-died")
 def worker_died(at: Crash) -> Iterator[Finding]:
     "A worker process of a loader has ended."
-    if is_dead_worker(at.error):
-        said = _report_of_death(at.error) or f"the connection to it broke ({type(at.error).__name__})"
+    if said := _report_of_death(at.error):
+        causes = (cause for signal, cause in _SIGNALS.items() if signal in said)
         fix = "Build the DataLoaders with num_workers=0, so that the items are read in this process."
-        yield warning(
-            "worker-died",
-            "A worker process of the loader has ended.",
-            said,
-            *(cause for signal, cause in _SIGNALS.items() if signal in said),
-            fix=fix,
-            said=said,
-        )
+        yield warning("worker-died", "A worker process of the loader has ended.", said, *causes, fix=fix, said=said)

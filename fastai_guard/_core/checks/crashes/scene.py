@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
-from torch import Tensor, nn
+from fastcore.basics import filter_values
+from torch import Tensor, is_tensor, nn
 
 from ...base.errors import error_text, failed_callback, is_out_of_memory, scopes_with
 from ...base.findings import Finding, fatal
@@ -30,7 +31,15 @@ class Scene(NamedTuple):
     name: str  # The innermost module that was running, or "loss_func", or a callback's name
     module: Any  # That module, loss or callback
     given: dict[str, Tensor]  # Its arguments
-    own: dict[str, Tensor]  # Its parameters, buffers and other tensors
+
+    @property
+    def own(self) -> dict[str, Tensor]:
+        "Its parameters and buffers, and the tensors among its attributes, or among the keywords of a `partial`."
+        owner = self.module
+        named = owner.keywords if isinstance(owner, partial) else getattr(owner, "__dict__", {})
+        if isinstance(owner, nn.Module):
+            named = named | dict([*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)])
+        return filter_values(named, is_tensor)
 
     @property
     def where(self) -> str:
@@ -51,36 +60,19 @@ def _numbered(role: str, values: Any) -> dict[str, Tensor]:
     found = list(tensors_in(values))
     return {role if len(found) == 1 else f"{role} {n}": t for n, t in enumerate(found)}
 
-# %% ../../../../nbs/core/checks/crashes/scene.ipynb #379b5814
-def _tensors(named: dict[str, Any]) -> dict[str, Tensor]:
-    return {name: value for name, value in named.items() if isinstance(value, Tensor)}
-
-
-def _own_tensors(owner: Any) -> dict[str, Tensor]:
-    loose = _tensors(owner.keywords if isinstance(owner, partial) else getattr(owner, "__dict__", {}))
-    if not isinstance(owner, nn.Module):
-        return loose
-    return loose | dict(owner.named_parameters(recurse=False)) | dict(owner.named_buffers(recurse=False))
-
 # %% ../../../../nbs/core/checks/crashes/scene.ipynb #faba8e11
 def loss_scene(learn: Learner, error: BaseException) -> Scene:
     "The scene of `error`, which the loss has raised."
-    loss, given = network.inner_loss(learn), _numbered("output", learn.pred) | _numbered("target", learn.yb)
-    return Scene(learn, error, "loss_func", loss, given, _own_tensors(loss))
+    given = _numbered("output", learn.pred) | _numbered("target", learn.yb)
+    return Scene(learn, error, "loss_func", network.inner_loss(learn), given)
 
 # %% ../../../../nbs/core/checks/crashes/scene.ipynb #4345096e
 def _layer_scene(learn: Learner, error: BaseException) -> Scene | None:
     names = {id(module): name for name, module in unwrap(learn.model).named_modules()}
     for call in scopes_with(error, "self", "args", "kwargs"):
         if id(module := call["self"]) in names:
-            given = _numbered("input", [call["args"], call["kwargs"]])
-            return Scene(learn, error, names[id(module)], module, given, _own_tensors(module))
+            return Scene(learn, error, names[id(module)], module, _numbered("input", [call["args"], call["kwargs"]]))
     return None
-
-# %% ../../../../nbs/core/checks/crashes/scene.ipynb #3909473f
-def _callback_scene(learn: Learner, error: BaseException, cb: Callback) -> Scene:
-    handler = next(scope for scope in scopes_with(error, "self") if scope["self"] is cb)
-    return Scene(learn, error, cb.name, cb, _tensors(handler), _own_tensors(cb))
 
 # %% ../../../../nbs/core/checks/crashes/scene.ipynb #4384cce4
 def _without_wrapper(learn: Learner, error: BaseException) -> BaseException:
@@ -97,8 +89,10 @@ def is_in_loss(at: Crash) -> bool:
 def scene_of(at: Crash) -> Scene | None:
     "The scene of a crash in the model, the loss, the backward pass or a callback."
     if in_callback := failed_callback(at.error):
-        cb = in_callback.cb
-        return None if isinstance(cb, Recorder) else _callback_scene(at.learn, at.error, cb)
+        if isinstance(cb := in_callback.cb, Recorder):
+            return None
+        handler = next(scope for scope in scopes_with(at.error, "self") if scope["self"] is cb)
+        return Scene(at.learn, at.error, cb.name, cb, filter_values(handler, is_tensor))
     if at.stage == "forward" and not is_out_of_memory(at.error):
         return _layer_scene(at.learn, _without_wrapper(at.learn, at.error))
     return loss_scene(at.learn, at.error) if at.stage in ("loss", "backward") else None

@@ -15,7 +15,7 @@ import numpy as np
 from ...base.findings import Finding, listed, warning
 from ..registry import Moment, check
 from ...items.content import inputs_and_targets
-from ...items.preparation import preparation_of, transforms_of
+from ...items.preparation import Scale, differences, preparation_of, transforms_of
 from ...items.sources import Source, evenly_spaced
 
 # %% ../../../../nbs/core/checks/predictions/new_items.ipynb #c21cc820
@@ -38,20 +38,17 @@ def some_inputs(source: Source) -> Sequence[Any]:
 SAME_SCALE = 0.01  # standard deviations
 
 
+def _are_apart(was: Scale, now: Scale) -> bool:
+    return not np.allclose(now, was, rtol=0, atol=SAME_SCALE * min(was[1]))
+
+
 @check("preprocessing-mismatch")
 def own_preparation(at: NewItems) -> Iterator[Finding]:
     "A loader with statistics or vocabularies of its own."
     if {*map(id, transforms_of(at.new.loader))} <= {*map(id, transforms_of(at.train.loader))}:
         return
-    was, now = preparation_of(at.train.loader), preparation_of(at.new.loader)
-    differs = [
-        f"the {role}"
-        for role, vocab in now["vocabs"].items()
-        if was["vocabs"].get(role, vocab)["checksum"] != vocab["checksum"]
-    ]
-    for name, scale in was["scales"].items():
-        if not np.allclose(now["scales"].get(name, scale), scale, rtol=0, atol=SAME_SCALE * min(scale[1])):
-            differs.append(f"the normalisation of {name}")
+    found = differences(preparation_of(at.train.loader), preparation_of(at.new.loader), _are_apart)
+    differs = [f"the {name}" if "checksum" in was else f"the normalisation of {name}" for name, was, _ in found]
     if differs:
         yield warning(
             "preprocessing-mismatch",

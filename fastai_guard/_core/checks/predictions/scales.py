@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['LARGER', 'LARGER_IF_ALONE', 'TAIL', 'TAIL_IF_ALONE', 'SMALLER', 'SMALLER_IF_ALONE', 'LEAST_FACTOR', 'ROUNDING',
-           'WIDEST_RANGE', 'NEARLY_BLACK', 'FEWER_KNOWN', 'MOST_KNOWN', 'MOST_TOKENS', 'FEWEST_ITEMS', 'far_columns',
-           'is_compared', 'other_scale']
+           'WIDEST_RANGE', 'NEARLY_BLACK', 'FEWER_KNOWN', 'MOST_KNOWN', 'MOST_TOKENS', 'FEWEST_ITEMS', 'is_compared',
+           'other_scale']
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #e74a0b66
 from collections import Counter
@@ -16,7 +16,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from fastai.data.transforms import IntToFloatTensor
 from fastai.torch_core import TensorImage
-from fastcore.basics import merge
 from torch import Tensor
 
 from ...base.findings import Finding, listed, warning
@@ -44,7 +43,7 @@ ROUNDING = 1e-6  # of the mean: what a zero can become in `Normalize`
 
 
 @np.errstate(all="ignore")
-def far_columns(values: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+def _far_columns(values: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
     "For each column of `values`, whether it cannot have come from one with that `mean` and `std`."
     n, sizes, usual = len(values), np.sort(abs(values), axis=0), abs(mean)
     typical, largest = sizes[(n - 1) // 2], sizes[-1]
@@ -95,7 +94,8 @@ def _oddity(train: Source, xb: Sequence[Any]) -> str | None:
             if isinstance(tfm, IntToFloatTensor) and tfm.div == 255 and x.ndim == 4:
                 return _odd_pixels(x, *scales_of(None, transforms)[IMAGES])
             if type(tfm).__name__ == "Numericalize" and not x.is_floating_point():
-                return _odd_words(x, tfm, merge(*(getattr(each, "counter", None) for each in transforms)))
+                counts = (each.counter for each in transforms if getattr(each, "counter", None))
+                return _odd_words(x, tfm, next(counts, {}))
     return None
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #a876b8c5
@@ -112,28 +112,32 @@ FEWEST_ITEMS = 32
 _references = WeakKeyDictionary[Any, Any]()
 
 
+def _normalisation(table: Any) -> np.ndarray:
+    return np.reshape([*statistics(table).values()], (-1, 2)).T
+
+
 def _reference(train: Source) -> Any:
     "The mean and the standard deviation of each column of a table, or else a sample of the inputs."
-    if train.loader not in _references:
-        if train.table is None:
-            _references[train.loader] = spread_sample(train)
-        elif (0, 1) in (scales := statistics(train.table).values()):  # there is no `Normalize`
-            columns = train.table.items[[*train.table.cont_names]].astype(float)
-            _references[train.loader] = np.array([columns.mean(), columns.std().replace(0, np.nan)])
+    if (found := _references.get(train.loader)) is None:
+        if (table := train.table) is None:
+            found = spread_sample(train)
+        elif (0, 1) in statistics(table).values():  # there is no `Normalize`
+            columns = table.items[[*table.cont_names]].astype(float)
+            found = np.array([columns.mean(), columns.std().replace(0, np.nan)])
         else:
-            _references[train.loader] = np.reshape([*scales], (-1, 2)).T
-    return _references[train.loader]
+            found = _normalisation(table)
+    return _references.setdefault(train.loader, found)
 
 
 def _has_samples(at: NewItems) -> bool:
-    has_items = at.train.is_indexed and at.new.is_indexed and min(at.train.n_items, at.new.n_items) >= FEWEST_ITEMS
+    has_items = all(each.is_indexed and each.n_items >= FEWEST_ITEMS for each in (at.train, at.new))
     return has_items and at.train.table is None and bool(input_sample(at.xb))
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #2293aa0d
-def _column_values(at: NewItems, table: Any) -> np.ndarray:
+def _column_values(at: NewItems) -> np.ndarray:
     if at.new.n_items > 1 or len(at.xb) < 2:
         return spread_sample(at.new)[0]
-    mean, std = np.reshape([*statistics(table).values()], (-1, 2)).T
+    mean, std = _normalisation(at.new.table)
     return at.xb[1].cpu().double().numpy() * std + mean
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #19ef3639
@@ -163,18 +167,15 @@ def other_scale(at: NewItems) -> Iterator[Finding]:
     if new.split != "test" or not new.n_items:
         return
     if train.table is not None and new.table is not None:
-        values, (mean, std) = _column_values(at, new.table), _reference(train)
-        if far := np.flatnonzero(far_columns(values, mean, std)).tolist():
+        values, (mean, std) = _column_values(at), _reference(train)
+        if far := np.flatnonzero(_far_columns(values, mean, std)).tolist():
             usual = f"{mean[far[0]]:.4g} give or take {std[far[0]]:.2g}"
             yield _other_scale([*new.table.cont_names[far]], values[:, far[0]], usual)
     elif (oddity := _new_oddity(at)) is not None:
         if oddity:
-            fix = (
-                "Give the same kind of item as in training: image files, pixels from 0 to 255, or text in its language."
-            )
-            yield warning(
-                "input-shift", f"The new items {oddity}.", "so the predictions cannot be trusted", fix=fix, columns=[]
-            )
+            fact = f"The new items {oddity}.\nso the predictions cannot be trusted"
+            fix = "Give the same kind of item as in training: image files, pixels of 0 to 255, or text in its language."
+            yield warning("input-shift", fact, fix=fix, columns=[])
     elif _has_samples(at) and first_shift(_reference(train), input_sample(at.xb)):  # one batch is only a lead
         if shift := first_shift(_reference(train), spread_sample(new)):
             was, now = (each[:, shift.columns[0]] if shift.columns else each for each in shift[:2])

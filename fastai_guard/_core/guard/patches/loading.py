@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #7e63265b
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -31,7 +31,7 @@ from ...fit.callback import guards_of, reporter_of
 from ...fit.context import running
 from ...fit.files import note_loaded, own_files
 from ...fit.loaded import loading
-from ...fit.wrapping import around_each, intercepted, replaced
+from ...fit.wrapping import Method, around_each, intercepted, replaced
 from ..moments.crashes import explain
 from .saving import NOTE, encoder_of
 from ...state import capture
@@ -57,7 +57,7 @@ def _weights_watched(learn: Learner, file: object, module: nn.Module) -> Iterato
     file = learn.path / learn.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
     reporter, saved = reporter_of(learn), None
 
-    def listen(load: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+    def listen(load: Method, state: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal saved
         saved, before = json.loads(state_metadata(state).get(NOTE, "null")), _way_back(learn, module, state)
         try:
@@ -79,7 +79,7 @@ def _weights_watched(learn: Learner, file: object, module: nn.Module) -> Iterato
         reporter.report(faults(WeightsLoaded(learn, file, saved), reporter))
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #c1275c0c
-def _load_optimizer(learn: Learner, load: Callable[[Any], object], state: Any) -> None:
+def _load_optimizer(learn: Learner, load: Method, state: Any) -> None:
     opt = learn.opt
     undo = remember_all([opt], datasets(learn), [notes(opt)])
     try:
@@ -123,7 +123,7 @@ def _optimizer_watched(learn: Learner) -> Iterator[None]:
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #5375188b
 @around_each("load")
-def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
+def _load(stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any:
     fit, file = running.get(id(learn)), args[0] if args else kwargs.get("file")
     if fit and str(file) in fit.unwritten:
         return learn
@@ -134,12 +134,12 @@ def _load(stock: Callable[..., Any], learn: Learner, /, *args: Any, **kwargs: An
 
 
 @around_each("load_encoder", only=is_fastais)
-def _load_encoder(stock: Callable[..., Any], learn: Learner, /, file: object, *args: Any, **kwargs: Any) -> Any:
+def _load_encoder(stock: Method, learn: Learner, /, file: object, *args: Any, **kwargs: Any) -> Any:
     with _weights_watched(learn, file, encoder_of(learn)):
         return stock(learn, file, *args, **kwargs)
 
 # %% ../../../../nbs/core/guard/patches/loading.ipynb #56382848
 @around_each("load_pretrained", only=is_fastais)
-def _load_pretrained(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _load_pretrained(stock: Method, /, *args: Any, **kwargs: Any) -> Any:
     with loading(is_a_source=True):
         return stock(*args, **kwargs)
