@@ -12,9 +12,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
+from fastai.data.core import DataLoaders, Datasets, TfmdLists
 from fastai.data.transforms import Normalize
 from fastai.torch_core import TensorImage
-from kit import codes, fails_with, make
+from kit import codes, data, fails_with, make
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
@@ -92,9 +93,32 @@ def module_in_a_package_that_the_loss_imports(edited):
     return learner(loss_func=loss)
 
 
+def lists_that_share_all_the_items(edited):
+    "As in tsai, each split keeps the whole array, and picks its own rows from it."
+
+    class Picked(TfmdLists):
+        def __len__(self):
+            return len(self.picked)
+
+        def __getitem__(self, n):
+            return self.items[self.picked[n]]
+
+    def split(picked):
+        lists = [Picked(column, None, do_setup=False) for column in (x, y)]
+        for each in lists:
+            each.picked = picked
+        return DataLoader(Datasets(tls=lists), 32)
+
+    (x, y), learn = data(), learner()
+    x[100, 5] += edited
+    learn.dls = DataLoaders(split(range(256)), split(range(256, 320)))
+    return learn
+
+
 @pytest.mark.parametrize(
     "script",
     [
+        lists_that_share_all_the_items,
         callback_that_calls_the_losses_method,
         callback_that_counts_steps_and_takes_one,
         cached_property_of_the_loss,
@@ -104,7 +128,7 @@ def module_in_a_package_that_the_loss_imports(edited):
     ],
 )
 def test_an_edit_is_refused(script, monkeypatch):
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     script(False).fit(1)
     (again := script(False)).fit(1)
     assert "fit-already-done" in codes(again)

@@ -192,7 +192,11 @@ TYPES = {
     "float labels": Slip(lambda: classifier(y=Y.float()), r"y.long\(\)"),
     "masks divided by 255": Slip(lambda: segmenter(y=MASKS / 255), "do not divide", segmenter),
     "integers under BCE": Slip(lambda: binary(nn.BCEWithLogitsLoss(), y=IS_BENIGN[:, None].long()), "Flat"),
-    "float64 targets": Slip(lambda: regressor(F.mse_loss, y=PROGRESS[:, None].double()), "y.float"),
+    # An older PyTorch fails in the loss itself, and fastai's own loss converts its targets.
+    "float64 targets": Slip(
+        lambda: regressor(F.mse_loss, y=PROGRESS[:, None].double()),
+        "y.float" if torch.__version__ >= "2.7" else "MSELossFlat",
+    ),
     "float64 inputs": Slip(lambda: classifier(x=X.double()), r"x\[0\].float\(\),"),
     "bytes": Slip(lambda: classifier(x=(X * 255).byte()), "/ 255"),
     "float64 model": Slip(lambda: classifier(model=mlp(64, 10).double()), "learn.model.float"),

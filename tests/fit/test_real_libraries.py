@@ -36,23 +36,23 @@ build("tabular", True).export()
 assert b"fastai_guard" not in pathlib.Path("export.pkl").read_bytes()
 """
 TSAI = """
-import numpy as np, pytest, torch
+import numpy as np, pytest, torch, tsai.utils
 from fastai.torch_core import set_seed
 from sklearn.datasets import load_digits
 from tsai.callback.MVP import MVP
 from tsai.data.core import TSClassification, get_ts_dls
 from tsai.learner import ts_learner
 from tsai.models.InceptionTimePlus import InceptionTimePlus
-from kit import codes, differing, nonfinite, weights
+from kit import codes, differing, fails_with, raise_once, weights
 from fastai_guard import CheckpointCB, GuardCB
 
 digits = load_digits()
 
-def learner(*cbs):
+def learner(*cbs, shuffle=False):
     set_seed(0)
     x, y = (digits.images[:160] / 16).astype("float32"), digits.target[:160]
     splits = list(range(128)), list(range(128, 160))
-    dls = get_ts_dls(x, y, splits=splits, tfms=[None, TSClassification()], bs=32, shuffle_train=False)
+    dls = get_ts_dls(x, y, splits=splits, tfms=[None, TSClassification()], bs=32, shuffle_train=shuffle)
     return ts_learner(dls, InceptionTimePlus, nf=4, depth=1, cbs=list(cbs))
 
 stock = learner()
@@ -65,6 +65,22 @@ learn = learner(GuardCB(), MVP(target_dir="mvp", verbose=False))  # puts in a ne
 learn.fit(1)
 assert codes(learn) <= {"optimizer-stale"}, learn.guard.report
 assert set(learn.model.head.parameters()) <= {p for group in learn.opt.param_lists for p in group}
+
+def shuffled(name, step=-1):
+    tsai.utils.rng.bit_generator.state = first_state
+    learn = learner(GuardCB(), CheckpointCB(name), raise_once("after_loss", step, SystemExit()), shuffle=True)
+    learn.fit(3)
+    return learn
+
+first_state = tsai.utils.rng.bit_generator.state
+expected = shuffled("unbroken")
+with pytest.raises(SystemExit):
+    shuffled("broken", 6)
+assert not differing(weights(expected), weights(shuffled("broken")))
+assert codes(shuffled("broken")) == {"fit-already-done"}
+digits.images[100, 3, 3] += 1
+with fails_with("checkpoint-mismatch"):
+    shuffled("broken")
 """
 
 

@@ -5,6 +5,7 @@ import types
 
 import numpy as np
 import pytest
+import simdevice
 import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
@@ -135,6 +136,7 @@ def test_a_loss_that_couples_rows():
     assert_like_parts_by_hand(around, loss_func=loss)
 
 
+@pytest.mark.skipif(not simdevice.AVAILABLE, reason="this PyTorch cannot simulate a device")
 def test_the_generator_of_a_device(monkeypatch):
     "Like `torch.mps`, this device's module has no `_initialized`, so PyTorch's `checkpoint` would not replay it."
     generator = torch.Generator()

@@ -28,7 +28,7 @@ KEEPERS = {
 
 def tensor_bytes():
     gc.collect()
-    return sum(thing.nbytes for thing in gc.get_objects() if type(thing) is torch.Tensor)
+    return sum(thing.nbytes for thing in gc.get_objects() if type(thing) is torch.Tensor and thing.numel())
 
 
 @pytest.mark.parametrize("keeper", KEEPERS)

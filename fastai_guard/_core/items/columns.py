@@ -23,7 +23,7 @@ from fastcore.foundation import L
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from ..base.upstream import function_of
+from ..base.upstream import function_of, is_fastais
 from .hashes import file_hash, row_hashes, value_hash
 from .sources import Source, chunks_of, length
 from .tables import input_columns, target_columns
@@ -160,7 +160,8 @@ def columns_of(source: Source, may_read_files: bool) -> list[Column | None]:
         return [Column(f"items: column {name!r}", row_hashes(table.items[name]), is_input) for name, is_input in named]
     if not source.n_items:
         return [None] if may_read_files else []
-    if isinstance(source.dataset, Datasets | TfmdLists):
+    parts = source.dataset, *fields(source.dataset).get("tls", ())
+    if all(isinstance(part, Datasets | TfmdLists) and is_fastais(type(part).__getitem__) for part in parts):
         return list(_first_steps(source))
     held: list[Column | None] = list(held_columns(source.dataset))
     if source.is_indexed and (may_read_files or not held):
