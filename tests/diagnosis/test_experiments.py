@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from datasets_kit import digits, mlp, on_rows, on_table, on_tensors, patient_table, patients, start
 from fixes_kit import follow
-from kit import differing, weights
+from kit import differing, make, weights, with_cell
 from torch import nn
 
 from fastai_guard import GuardCB
@@ -184,3 +184,43 @@ def test_an_exported_learner_keeps_the_scale_of_its_outputs():
     follow(finding.fix, learn)
     learn.export("model.pkl")
     assert 5e4 < fastai.load_learner("model.pkl").predict(df.iloc[0])[2] < 2e5
+
+
+class WithLabels(nn.Sequential):
+    def forward(self, inputs):
+        scores = super().forward(inputs)
+        return scores, scores.argmax(1)
+
+
+def only_categories():
+    df = fastai.pd.DataFrame({"day": range(400)}) % 7
+    names = dict(cat_names=["day"], y_names="is_late", y_block=fastai.CategoryBlock)
+    dls = fastai.TabularDataLoaders.from_df(df.assign(is_late=df.day > 3), procs=fastai.Categorify, bs=16, **names)
+    return fastai.tabular_learner(dls, layers=[8], lr=1e-2)
+
+
+def validated_on(valid):
+    return on_rows(list(zip(x[:500], y[:500], strict=True)), valid, mlp(64, 10), F.cross_entropy, lr=1e-2)
+
+
+HEALTHY = {
+    "a table without continuous columns": only_categories,
+    "integers among the outputs": lambda: classifier(
+        WithLabels(mlp(64, 10)), loss=lambda out, y: F.cross_entropy(out[0], y) * 2, lr=1e-2
+    ),
+    "NaN in each validation batch": lambda: validated_on([(row * torch.nan, y[0]) for row in x[500:]]),
+    "validation items without labels": lambda: validated_on([(row,) for row in x[500:]]),
+    "one validation item": lambda: validated_on([(x[600], y[600])]),
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_an_unusual_learner_that_learns_gets_no_finding(case):
+    report = start(HEALTHY[case]).diagnose(budget=200)
+    assert not report and "The model learns" in str(report), report
+    assert ("scored on training items" in str(report)) == ("validation" in case)
+
+
+def test_a_batch_that_the_trials_skip_is_reported():
+    (finding,) = make(xy=with_cell(torch.nan), lr=1e-2).diagnose(budget=200)
+    assert finding.code == "nonfinite-input" and finding.evidence["items"] == [173]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.hook import ActivationStats
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
@@ -164,3 +164,8 @@ def test_a_sweep_shows_its_bar_but_no_table_of_epochs(method, capsys):
     getattr(make().add_cb(ProgressCallback()), method)(num_it=30, show_plot=False)
     printed = capsys.readouterr().out
     assert "train_loss" not in printed and "%" in printed
+
+
+def test_a_sweep_that_a_callback_ends_is_not_told_to_start_lower():
+    with fails_with("no-suggestion", "Take away the callback"):
+        make().safe_lr_find(cbs=raise_once("after_step", 3, CancelFitException()))

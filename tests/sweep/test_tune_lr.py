@@ -16,7 +16,7 @@ from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.callback.progress import CSVLogger, ProgressCallback
 from fastai.callback.tracker import SaveModelCallback
-from fastai.callback.training import GradientAccumulation
+from fastai.callback.training import GradientAccumulation, ShortEpochCallback
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD, Adam, OptimWrapper
 from kit import (
@@ -28,6 +28,7 @@ from kit import (
     differing,
     every_optimizer,
     fails_with,
+    finding,
     make,
     net,
     raise_once,
@@ -40,8 +41,8 @@ from torch import nn
 
 from fastai_guard import GuardCB
 from fastai_guard._core.sweep.tune_lr import RateSearch, _FineTuneWatcher
-from fastai_guard._core.trials import running
-from fastai_guard._core.trials.running import Budget, TrialWatcher, one_cycle, with_runner
+from fastai_guard._core.trials.budget import Budget, TrialWatcher, one_cycle
+from fastai_guard._core.trials.running import with_runner
 
 TASKS = {
     "Adam": lambda: on_tensors(*digits(1797), mlp(64, 10), F.cross_entropy, opt_func=Adam),
@@ -181,9 +182,10 @@ def test_a_trained_model_gets_a_rate_that_improves_it():
     assert learn.validate()[0] < 0.9 * before and not codes(learn)
 
 
-def test_an_optimizer_without_momentum_gets_a_call_that_works(capsys):
+@pytest.mark.parametrize("fine_tune", [False, True])
+def test_an_optimizer_without_momentum_gets_a_call_that_works(capsys, fine_tune):
     learn = make(opt_func=partial(OptimWrapper, opt=torch.optim.Adagrad))
-    tuned(learn, 60)
+    tuned(learn, 60, fine_tune=fine_tune)
     exec(capsys.readouterr().out.removeprefix("Train with: "), {"learn": learn})
     assert learn.validate()[0] < 1
 
@@ -292,7 +294,7 @@ def test_fastais_learners_train_afterwards_as_if_it_had_not_run(app):
 
 @pytest.mark.parametrize("app", ["tabular", "language_model", "text_classifier"])
 def test_a_sample_of_fastais_validation_loaders_is_the_same_each_time_and_their_order_comes_back(app, monkeypatch):
-    monkeypatch.setattr(running, "VALID_BATCHES", 2)
+    monkeypatch.setattr("fastai_guard._core.trials.budget.VALID_BATCHES", 2)
     learn = apps.build(app)
     learn.dls.valid = learn.dls.train.new(shuffle=False)
 
@@ -430,3 +432,25 @@ def test_a_table_that_is_learnt_in_two_steps_is_not_flat(seed):
     )
     learn.fit_one_cycle(5, learn.tune_lr(show_plot=False))
     assert not codes(learn) and learn.recorder.final_record[1] < 0.2
+
+
+def test_it_leaves_a_plateau_without_a_validation_set_too():
+    rows = list(zip(*digits(1437), strict=True))
+    learn = start(lambda: on_rows(rows, [], sigmoids(), F.cross_entropy, opt_func=SGD))
+    assert learn.tune_lr(epochs=9, show_plot=False) > 0.3 and not codes(learn)
+
+
+@pytest.mark.parametrize("share", [0, 0.2])
+def test_a_callback_that_shortens_each_epoch_does_not_shorten_the_sweeps(usual, share):
+    learn = make(cbs=[ShortEpochCallback(share)])
+    assert 80 < spent(learn) <= 100 and usual / 5 < tuned(learn) < usual * 5 and not codes(learn)
+
+
+def test_accumulation_may_be_given_as_the_class():
+    build = partial(make, dl=dict(bs=8))
+    assert tuned(build(), 40, cbs=GradientAccumulation) == tuned(build(), 40, cbs=GradientAccumulation())
+
+
+def test_the_losses_of_a_gan_recommend_no_rate(capsys):
+    learn = apps.build("gan", guard=True)
+    assert tuned(learn, 30) <= 1e-3 and "GAN" in finding(learn, "flat-curve").message and not capsys.readouterr().out

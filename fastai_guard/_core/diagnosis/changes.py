@@ -31,7 +31,7 @@ USUAL_SPREAD, FAR_APART = (0.05, 10), 5
 
 def _odd_scale(values: object, name: str) -> list[str]:
     "Code for the mean and the standard deviation of `values`, if they are far from 0 and 1."
-    if not (isinstance(values, Tensor) and values.is_floating_point()) or values.is_sparse:
+    if not (isinstance(values, Tensor) and values.is_floating_point()) or values.is_sparse or values.numel() < 2:
         return []
     numbers = plain(values).float()
     mean, std, by_column = numbers.mean(), numbers.std(), numbers.std(0)

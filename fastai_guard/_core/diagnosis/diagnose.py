@@ -17,7 +17,6 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner, Recorder
 from fastai.torch_core import num_distrib
 from fastcore.basics import patch
-from fastcore.foundation import L
 from torch.nn.parameter import is_lazy
 
 from ..base.codes import causes_of
@@ -29,7 +28,7 @@ from ..base.tensors import is_lazy_module, map_tensors, n_values
 from ..checks.optimizer.wiring import split
 from ..checks.registry import Crash, Inspection, Setup, WithoutBatch, WithoutGradients, findings_at
 from .collector import Collector
-from .experiments import experiments
+from .experiments import Search, experiments
 from ..fit.callback import guards_of
 from ..fit.context import Fit, Watcher, assemble
 from ..fit.events import after_callbacks, before_callbacks
@@ -47,7 +46,7 @@ from ..items.sources import source_of
 from ..state.callbacks import OwnCallback
 from ..state.optimizers import groups
 from ..state.snapshot import Pinned, Snapshot, limits_of
-from ..trials.running import Budget, Runner
+from ..trials.running import Runner
 
 # %% ../../../nbs/core/diagnosis/diagnose.ipynb #0b62d37f
 class _OneBatch(Watcher):
@@ -128,9 +127,10 @@ def _train(learn: Learner, collector: Collector, snapshot: Snapshot, batches: in
     snapshot.restore()
     if num_distrib() > 1 or "gan_trainer" in vars(learn) or any(map(is_lazy_module, learn.model.modules())):
         return "Not tried: training, which is not possible with a GAN, new lazy layers, or several processes."
-    runner = Runner(learn, snapshot, Collector(guards_of(learn)), L(GuardCB(ignore=collector.ignore)))
-    with collector.collecting(), closing(Budget(runner, batches)) as budget:
-        return experiments(budget, collector)
+    runner = Runner(learn, snapshot, Collector(guards_of(learn)), [GuardCB(ignore=collector.ignore)])
+    with collector.collecting(), closing(Search(runner, batches)) as search:
+        stand_in = " Too few validation items have a finite loss, so the trials were scored on training items."
+        return experiments(search, collector) + (stand_in if search.outcomes and not search.validates else "")
     return "The trial of training ended in the error above."
 
 

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../../nbs/core/sweep/lr_find.ipynb #16efe1bd
 from collections import namedtuple
 from contextlib import suppress
-from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
@@ -24,16 +23,7 @@ from ..base.options import require_count
 from ..fit.wrapping import Method, around, by_name, defaults_of
 from ..guard.patches.fitting import substitutes
 from ..state.callbacks import own_cbs
-from fastai_guard._core.sweep.curve import (
-    FEWEST_POINTS,
-    SKIP_END,
-    Curve,
-    Finder,
-    Suggestion,
-    measure_curve,
-    name_of,
-    suggest,
-)
+from .curve import FEWEST_POINTS, SKIP_END, Curve, Finder, name_of, suggest
 from ..trials.running import Runner, with_runner
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #18ff0694
@@ -46,29 +36,40 @@ def _plot_lr_find(stock: Method, recorder: Recorder, /, *args: Any, **kwargs: An
     return stock(SimpleNamespace(**points) if points else recorder, *args, **kwargs)
 
 
-def _keep_for_plot(learn: Learner, curve: Curve) -> dict[str, list[float]]:
-    points = vars(learn.recorder)[_SWEEP] = {"lrs": [float(lr) for lr in curve.lrs], "losses": curve.losses}
-    return points
+def _sweep(learn: Learner, finder: LRFinder, cbs: Any, **arguments: Any) -> Curve:
+    "Run the sweep of `finder`, with the other `arguments` of `fit`."
+
+    def measure(runner: Runner) -> Curve:
+        if arguments.get("wd") is not None:
+            learn.wd = arguments["wd"]
+        if arguments.get("reset_opt"):
+            learn.opt = None
+        curve = Curve(runner, finder)
+        curve.train(arguments.get("n_epoch", curve.epochs_for(finder.num_it)), [finder])
+        return curve
+
+    curve = with_runner(learn, cbs, measure)
+    vars(learn.recorder)[_SWEEP] = curve.points
+    return curve
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #f8fe18fa
-def _result(names: list[str], found: list[Suggestion], points: dict[str, list[float]]) -> Any:
+def _result(curve: Curve, funcs: Any, fewest: int, show_plot: bool) -> Any:
+    funcs = () if funcs is None else tuplify(funcs)
+    names, found, points = list(map(name_of, funcs)), suggest(curve, funcs, fewest), curve.points
+
     class SuggestedLRs(namedtuple("SuggestedLRs", names, rename=True)):  # type: ignore[misc]
         "A rate for each of `suggest_funcs`, and the curve that they were read from."
 
-        lrs, losses = list(points["lrs"]), list(points["losses"])
+        lrs, losses = curve.points.values()
 
         def plot(self, skip_end: int = SKIP_END) -> None:
             "Draw the curve and the suggestions."
             Recorder.plot_lr_find(SimpleNamespace(**points), skip_end, suggestions=[p for _, p in found], nms=names)
 
-    return SuggestedLRs(*(lr for lr, _ in found))
-
-
-def _sweep(learn: Learner, finder: Finder, funcs: Any, cbs: Any, fewest: int) -> tuple[Any, Curve]:
-    funcs = () if funcs is None else tuplify(funcs)
-    curve, reporter = with_runner(learn, cbs, lambda runner: (measure_curve(runner, finder), runner.reporter))
-    points = _keep_for_plot(learn, curve)
-    return _result(list(map(name_of, funcs)), suggest(curve, funcs, reporter, fewest), points), curve
+    result = SuggestedLRs(*(lr for lr, _ in found))
+    if show_plot and not rank_distrib():
+        result.plot()
+    return result
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #37d4d749
 def _require_rate(name: str, rate: Any) -> None:
@@ -100,14 +101,12 @@ def safe_lr_find(
     _require_rate("start_lr", start_lr)
     _require_rate("end_lr", end_lr)
     require_count("num_it", num_it, _fewest_batches(suggest_funcs))
-    result, _ = _sweep(self, Finder(start_lr, end_lr, num_it, stop_div), suggest_funcs, cbs, FEWEST_POINTS)
-    if show_plot and not rank_distrib():
-        result.plot()
-    return result
+    curve = _sweep(self, Finder(start_lr, end_lr, num_it, stop_div), cbs)
+    return _result(curve, suggest_funcs, FEWEST_POINTS, show_plot)
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #4b2973e0
-def _leave_as_fastai_does(learn: Learner, curve: Curve, hypers: dict[str, list[float]]) -> None:
-    vars(learn.recorder).update(lrs=curve.lrs, losses=curve.smooth, iters=[], values=[], hps=hypers)
+def _leave_as_fastai_does(learn: Learner, curve: Curve) -> None:
+    vars(learn.recorder).update(lrs=curve.lrs, losses=curve.smooth, iters=[], values=[], hps=curve.hypers)
     if learn.opt is None:
         learn.create_opt()
 
@@ -119,33 +118,16 @@ def _lr_find(stock: Method, learn: Learner, /, *args: Any, **kwargs: Any) -> Any
         return stock(learn, *args, **kwargs)
     usual = defaults_of(Learner.safe_lr_find)  # fastai's defaults, for a patch that takes `*args`
     given = SimpleNamespace(**usual | defaults_of(stock) | by_name(stock, "lr_find", args, kwargs))
-    finder = Finder(given.start_lr, given.end_lr, given.num_it, given.stop_div)
-    result, curve = _sweep(learn, finder, given.suggest_funcs, None, fewest=1)
-    _leave_as_fastai_does(learn, curve, finder.hps)
-    if given.show_plot and not rank_distrib():
-        result.plot()
+    curve = _sweep(learn, Finder(given.start_lr, given.end_lr, given.num_it, given.stop_div), None)
+    result = _result(curve, given.suggest_funcs, 1, given.show_plot)
+    _leave_as_fastai_does(learn, curve)
     return None if given.suggest_funcs is None else result
 
 # %% ../../../nbs/core/sweep/lr_find.ipynb #f3d09875
-def _run_finder(runner: Runner, finder: LRFinder, arguments: dict[str, Any]) -> tuple[Curve, dict[str, list[float]]]:
-    if arguments.get("wd") is not None:
-        runner.learn.wd = arguments["wd"]
-    if arguments.get("reset_opt"):
-        runner.learn.opt = None
-    try:
-        return measure_curve(runner, finder, arguments["n_epoch"]), finder.hps
-    finally:
-        if "tmp_d" in vars(finder):
-            finder.tmp_d.cleanup()
-
-
 def _fit_with_finder(learn: Learner, cbs: L, arguments: dict[str, Any]) -> None:
     cbs = L(cb() if isinstance(cb, type) else cb for cb in cbs)
     finder = next(cb for cb in learn.cbs + cbs if isinstance(cb, LRFinder))
-    others = [cb for cb in cbs if cb is not finder]
-    curve, hypers = with_runner(learn, others, partial(_run_finder, finder=finder, arguments=arguments))
-    _keep_for_plot(learn, curve)
-    _leave_as_fastai_does(learn, curve, hypers)
+    _leave_as_fastai_does(learn, _sweep(learn, finder, [cb for cb in cbs if cb is not finder], **arguments))
 
 
 substitutes[LRFinder] = _fit_with_finder

@@ -5,28 +5,27 @@
 # %% auto #0
 __all__ = ['SWEEP_STEPS', 'HEAD_SHARE', 'LOWEST_RATE', 'HIGHEST_RATE', 'FAST_STEPS', 'SLOW_RANGE', 'LATEST_START',
            'FEWEST_TRIAL_STEPS', 'OVERFIT', 'USUAL_TRIALS', 'PLATEAU_TRIALS', 'LONG_FIT', 'FEWEST_EPOCHS',
-           'FEWEST_STEPS', 'USUAL_EPOCHS', 'RateSearch', 'Sweep', 'run_sweep']
+           'FEWEST_STEPS', 'USUAL_EPOCHS', 'RateSearch', 'Sweep']
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #190e5f31
 import math
-from collections.abc import Callable
 from contextlib import closing
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from fastai.callback.core import CancelFitException, CancelValidException
+from fastai.callback.core import CancelFitException
 from fastai.callback.schedule import SchedExp, combine_scheds
 from fastai.learner import Learner
 from fastai.torch_core import defaults, rank_distrib
 from fastcore.basics import patch
 
-from ..base.findings import Finding, fact_of, fatal, warning
+from ..base.findings import fatal, warning
 from ..base.options import require_count, require_flag
 from ..base.ranks import Ranks
 from ..base.reporter import say
-from ..fit.events import after_callbacks, before_callbacks
+from ..fit.events import after_callbacks
 from fastai_guard._core.sweep.choosing import (
     FAR_RISE,
     has_fallen,
@@ -38,19 +37,8 @@ from fastai_guard._core.sweep.choosing import (
     running_median,
 )
 from .curve import SMALLEST_FALL
-from fastai_guard._core.trials.running import (
-    Budget,
-    Runner,
-    ScheduleWatcher,
-    TrialLosses,
-    TrialWatcher,
-    group_rates,
-    has_risen,
-    one_cycle,
-    score,
-    start_of,
-    with_runner,
-)
+from ..trials.budget import Budget, ScheduleWatcher, TrialLosses, TrialWatcher, group_rates, one_cycle
+from ..trials.running import Runner, has_risen, start_of, with_runner
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #2e8b5875
 SWEEP_STEPS = 100
@@ -59,7 +47,8 @@ SWEEP_STEPS = 100
 class RateSearch(Budget):
     "The fit that a rate is wanted for, and what has been measured so far."
 
-    sweep: "Sweep"  # The slow one
+    rates: list[float]  # Of the slow sweep
+    losses: list[float]  # At each of them
     untrained: TrialLosses
     has_learnt = False
 
@@ -71,54 +60,40 @@ class RateSearch(Budget):
         self.batches = min(most_steps, max(self.fit_steps, SWEEP_STEPS)) * self.per_step
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #df82de84
-class Sweep(NamedTuple):
-    "The loss at each rate, not smoothed."
-
-    rates: list[float]
-    losses: list[float]
-
-
-class _SweepWatcher(ScheduleWatcher):
-    def __init__(self, budget: Budget, rate_at: Callable, shares: Any, steps: int, stops_early: bool) -> None:
-        momentum = budget.learn.moms[1]  # that of a one-cycle fit at its highest rate
-        super().__init__(budget, {"lr": lambda at: rate_at(at) * shares, "mom": lambda _: momentum}, steps)
-        self.rate_at, self.stops_early, self.sweep = rate_at, stops_early, Sweep([], [])
-
-    @after_callbacks("after_batch")
-    def keep_point(self) -> None:
-        (rates, losses), per_step = self.sweep, self.budget.per_step
-        if len(self.losses) >= (len(losses) + 1) * per_step:
-            rates.append(self.rate_at(self.done))
-            losses.append(fmean(self.losses[-per_step:]))
-        if self.is_done() or (self.stops_early and has_risen(losses, FAR_RISE)):
-            raise CancelFitException
-
-    @before_callbacks("before_validate")
-    def skip_validation(self) -> None:
-        raise CancelValidException
-
-# %% ../../../nbs/core/sweep/tune_lr.ipynb #e797b193
-def _no_suggestion(watcher: _SweepWatcher) -> Finding:
-    why, fix = "a callback cut its training short.", "Take away the callback that cancels batches or epochs."
-    if culprit := watcher.last_bad:
-        why, fix = f"its batches were not finite. {fact_of(culprit)}", culprit.fix
-    return fatal("no-suggestion", f"tune_lr has no loss to choose a rate from: {why}", fix=fix, points=0)
-
-
 HEAD_SHARE = 0.7  # of `base_lr`
 
 
-def run_sweep(search: RateSearch, low: float, high: float, steps: int, stops_early: bool = False) -> Sweep:
-    "Raise the rate from `low` to `high` in `steps` steps, or with `stops_early` until the loss blows up."
-    shares: Any = 1
-    if search.fine_tune:
-        search.learn.unfreeze()
-        shares = group_rates(search.learn, slice(1 / 200, HEAD_SHARE))
-    watcher = _SweepWatcher(search, SchedExp(low, high), shares, steps, stops_early)
-    search.run(watcher)
-    if not watcher.sweep.rates:
-        raise watcher.reporter.error(_no_suggestion(watcher))
-    return watcher.sweep
+class Sweep(ScheduleWatcher):
+    "Raises the rate from `low` to `high` in `steps` steps, or with `stops_early` until the loss blows up."
+
+    def __init__(self, search: RateSearch, low: float, high: float, steps: int, stops_early: bool = False) -> None:
+        learn, self.stops_early = search.learn, stops_early
+        shares: Any = 1
+        if search.fine_tune:
+            learn.unfreeze()
+            shares = group_rates(learn, slice(1 / 200, HEAD_SHARE))
+        momentum = learn.moms[1]  # that of a one-cycle fit at its highest rate
+        self.rate_at = rate_at = SchedExp(low, high)
+        super().__init__(search, {"lr": lambda at: rate_at(at) * shares, "mom": lambda _: momentum}, steps)
+        self.rates, self.points = list[float](), list[float]()  # each point is a step's loss, not smoothed
+
+    @after_callbacks("after_batch", "after_train")
+    def keep_point(self) -> None:
+        per_step = self.budget.per_step
+        if len(self.losses) >= (len(self.points) + 1) * per_step:
+            self.rates.append(self.rate_at(self.done))
+            self.points.append(fmean(self.losses[-per_step:]))
+        if self.is_done() or (self.stops_early and has_risen(self.points, FAR_RISE)):
+            raise CancelFitException
+
+    def run(self) -> tuple[list[float], list[float]]:
+        "The rates, and the loss at each."
+        self.spend()
+        if not self.rates:
+            why, fix = self.why_too_short()
+            fact = f"tune_lr has no loss to choose a rate from: {why}"
+            raise self.reporter.error(fatal("no-suggestion", fact, fix=fix, points=0))
+        return self.rates, self.points
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #23120816
 LOWEST_RATE, HIGHEST_RATE = 1e-7, 1e3
@@ -126,15 +101,15 @@ FAST_STEPS = 30  # at most
 SLOW_RANGE, LATEST_START = 1000, 0.01
 
 
-def _sweeps(search: RateSearch) -> Sweep:
+def _run_sweeps(search: RateSearch) -> None:
     spare = max(search.steps_left - SWEEP_STEPS, 0)
-    fast = run_sweep(search, LOWEST_RATE, HIGHEST_RATE, min(FAST_STEPS, search.steps_left // 2), stops_early=True)
+    fast = Sweep(search, LOWEST_RATE, HIGHEST_RATE, min(FAST_STEPS, search.steps_left // 2), stops_early=True).run()
     highest = highest_rate(*fast)
-    slow = run_sweep(search, min(highest / SLOW_RANGE, LATEST_START), highest, search.steps_left - spare)
+    lowest = min(highest / SLOW_RANGE, LATEST_START)
+    search.rates, search.losses = Sweep(search, lowest, highest, search.steps_left - spare).run()
     # An easy task is learnt in the slow sweep's first steps, so only the fast sweep shows where the loss began.
-    below = [loss for rate, loss in zip(*fast, strict=True) if rate < slow.rates[0]]
-    search.has_learnt = has_fallen(slow.losses) or has_fallen(below + slow.losses)
-    return slow
+    below = [loss for rate, loss in zip(*fast, strict=True) if rate < search.rates[0]]
+    search.has_learnt = has_fallen(search.losses) or has_fallen(below + search.losses)
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #5a728655
 class _FineTuneWatcher(TrialWatcher):
@@ -153,24 +128,25 @@ class _FineTuneWatcher(TrialWatcher):
             self.learn.unfreeze()
 
 
-def _trial(search: RateSearch, rate: float, steps: int) -> tuple[float, float]:
-    "The score of a trial, and its training loss."
+def _trial(search: RateSearch, rate: float, steps: int) -> TrialLosses:
+    "Run a trial, and keep its score."
     if search.fine_tune:
         end = _FineTuneWatcher(search, rate, steps).run()
     else:
         end = TrialWatcher(search, one_cycle(search.learn, rate), steps).run()
-    search.scores[rate] = score(end, search.untrained)
-    return search.scores[rate], end.train_loss
+    search.scores[rate] = end.score(search.untrained)
+    return end
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #0b99c25f
 FEWEST_TRIAL_STEPS = 50
 
 
 def _try_rates(search: RateSearch, rate: float | None, n_trials: int) -> float:
-    steps, before = max(FEWEST_TRIAL_STEPS, search.steps_left // n_trials), score(search.untrained, search.untrained)
+    steps, before = max(FEWEST_TRIAL_STEPS, search.steps_left // n_trials), search.untrained.score(search.untrained)
     while rate and search.steps_left >= steps and len(search.scores) < 2 * n_trials:  # a blow-up costs little
-        loss, _ = _trial(search, rate, steps)
-        search.has_learnt |= loss < before - SMALLEST_FALL * abs(before)
+        if (losses := _trial(search, rate, steps).train) and before == math.inf:
+            search.has_learnt |= has_fallen(losses)
+        search.has_learnt |= search.scores[rate] < before - SMALLEST_FALL * abs(before)
         rate = next_trial(search.scores, before)
     return rate_for_length(rate_from_trials(search.scores), steps, search.fit_steps)
 
@@ -180,8 +156,9 @@ OVERFIT = 1.5  # times the training loss: a validation loss that shows it
 
 def _try_lengths(search: RateSearch, rate: float) -> float:
     lengths = [search.steps_left * share // 7 for share in (1, 2, 4)]
-    scores, train_losses = zip(*[_trial(search, rate, steps) for steps in lengths], strict=True)
-    if scores[-1] >= OVERFIT * train_losses[-1] > 0:
+    ends = [_trial(search, rate, steps) for steps in lengths]
+    scores = [end.score(search.untrained) for end in ends]
+    if scores[-1] >= OVERFIT * ends[-1].train_loss > 0:
         return rate * lengths[np.argmin(scores)] / search.fit_steps
     return rate_for_length(rate, lengths[-1], search.fit_steps)
 
@@ -191,38 +168,45 @@ LONG_FIT, FEWEST_EPOCHS = 500, 3.5  # to try lengths: the steps of the fit, and 
 
 
 def _best_rate(search: RateSearch) -> float:
-    sweep = search.sweep = _sweeps(search)
-    rate = rate_from_sweep(*sweep)
+    _run_sweeps(search)
+    rate = rate_from_sweep(search.rates, search.losses)
     if search.steps_left < 2 * FEWEST_TRIAL_STEPS:
         return rate_for_length(rate, SWEEP_STEPS, search.fit_steps)
     search.untrained = TrialWatcher(search, {}, 0).run()
     if not search.has_learnt:
-        return _try_rates(search, sweep.rates[-1] / 10, PLATEAU_TRIALS)
+        return _try_rates(search, search.rates[-1] / 10, PLATEAU_TRIALS)
     if search.fit_steps >= LONG_FIT and search.steps_left >= FEWEST_EPOCHS * search.epoch_steps:
         return _try_lengths(search, rate)
     return _try_rates(search, rate, USUAL_TRIALS)
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #b8fe26a5
-def _flat_curve(sweep: Sweep, rate: float) -> Finding:
-    loss, _ = start_of(sweep.losses)
-    message = f"No rate lowered the loss (it began at {loss:.4g}), so {rate:g} is only a cautious default."
-    fix = "learn.diagnose(budget=600)  # tries other changes than the rate; a model that has converged is flat too"
-    return warning("flat-curve", message, fix=fix, loss=loss)
-
-
-def _advise(search: RateSearch, rate: float) -> None:
-    method, n = "fine_tune" if search.fine_tune else "fit_one_cycle" if search.has_momentum else "fit", search.epochs
-    say(f"Train with: learn.{method}({n}, {rate:g})")
-    if method == "fit_one_cycle" and getattr(search.learn.opt, "frozen_idx", None):
-        say(f"# To train the frozen layers too: learn.fine_tune({n}, learn.tune_lr(epochs={n}, fine_tune=True))")
+def _advise(search: RateSearch, rate: float) -> float:
+    "Print the call to make next, or warn that there is none. Returns the rate for it."
+    learn, n, is_gan = search.learn, search.epochs, "gan_trainer" in vars(search.learn)
+    if is_gan or not search.has_learnt:
+        rate, (loss, _) = min(rate, defaults.lr), start_of(search.losses)
+        why = f"No rate lowered the loss (it began at {loss:.4g})"
+        fix = "learn.diagnose(budget=600)  # tries other changes than the rate; a model that has converged is flat too"
+        if is_gan:
+            why, fix = "The losses of a GAN do not show whether it learns", "Judge its rate by what it generates."
+        fact = f"{why}, so {rate:g} is only a cautious default."
+        search.runner.reporter.report([warning("flat-curve", fact, fix=fix, loss=loss)])
+    elif not search.has_momentum:
+        say(f"Train with: learn.fit({n}, {rate:g})  # fit_one_cycle and fine_tune need an optimizer with momentum")
+    else:
+        say(f"Train with: learn.{'fine_tune' if search.fine_tune else 'fit_one_cycle'}({n}, {rate:g})")
+        if not search.fine_tune and getattr(learn.opt, "frozen_idx", None):
+            say(f"# To train the frozen layers too: learn.fine_tune({n}, learn.tune_lr(epochs={n}, fine_tune=True))")
+    return rate
 
 # %% ../../../nbs/core/sweep/tune_lr.ipynb #b7980fcd
-def _plot(sweep: Sweep, trials: dict[float, float], rate: float) -> None:
-    smooth, (level, noise), (_, ax) = running_median(sweep.losses, 5), start_of(sweep.losses), plt.subplots()
+def _plot(search: RateSearch, rate: float) -> None:
+    smooth, (level, noise), trials = running_median(search.losses, 5), start_of(search.losses), search.scores
     lowest = min(*smooth, *trials.values(), level)
     height = max(level - lowest, 3 * noise, abs(level) / 10) or 1
     top = level + height / 2
-    ax.plot(sweep.rates, smooth, label="sweep")
+    _, ax = plt.subplots()
+    ax.plot(search.rates, smooth, label="sweep")
     if trials:
         ax.plot(list(trials), [min(loss, top) for loss in trials.values()], "o", clip_on=False, label="trials")
     ax.axvline(rate, color="C2", linestyle="--", label=f"pick: {rate:g}")
@@ -253,13 +237,9 @@ def tune_lr(
     def tune(runner: Runner) -> float:
         with closing(RateSearch(runner, budget, epochs, fine_tune)) as search:
             rate = float(f"{_best_rate(search):.2g}")
-        if search.has_learnt:
-            _advise(search, rate)
-        else:
-            rate = min(rate, defaults.lr)
-            runner.reporter.report([_flat_curve(search.sweep, rate)])
+        rate = _advise(search, rate)
         if show_plot and not rank_distrib():
-            _plot(search.sweep, search.scores, rate)
+            _plot(search, rate)
         return rate
 
     return with_runner(self, cbs, tune)

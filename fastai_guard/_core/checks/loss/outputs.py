@@ -122,6 +122,9 @@ def not_log_probabilities(at: LossComputed) -> Iterator[Finding]:
         yield warning("output-mismatch", fact, fix=fix, activation=activation)
 
 # %% ../../../../nbs/core/checks/loss/outputs.ipynb #963a2b60
+_ADD_AXIS = "In the loss, give the predictions and the targets the same number of axes: add one with unsqueeze(1)."
+
+
 def _broadcast(pred: Tensor, y: Tensor, outcome: str, fix: str) -> Finding:
     ours, theirs, both = map(tuple, (pred.shape, y.shape, torch.broadcast_shapes(pred.shape, y.shape)))
     fact = f"The loss compares predictions of shape {ours} with targets of shape {theirs}, which broadcast to {both}."
@@ -132,23 +135,15 @@ def _broadcast(pred: Tensor, y: Tensor, outcome: str, fix: str) -> Finding:
 def loss_broadcasts(at: LossComputed) -> Iterator[Finding]:
     "Predictions and targets that broadcast against each other."
     learn = at.learn
-    for func, pred, y, _, _ in criteria(at):
-        if (
-            loss_kind(func) == "numbers"
-            and not is_users_loss(learn)
-            and task_of(learn, "numbers", pred, y) == "classes"
-        ):
+    for func, pred, y, _, _ in () if is_users_loss(learn) else criteria(at):
+        if loss_kind(func) == "numbers" and task_of(learn, "numbers", pred, y) == "classes":
             outcome = "each of an item's outputs is compared with the same class number"
             yield _broadcast(pred, y, outcome, usual_loss(learn, "classes", pred, y))
     for pred, y in crossed(at.calls, learn.pred, learn.yb):
         if pred.requires_grad and at.is_from_targets(y):
-            fix = (
-                "In the loss, give the predictions and the targets the same number of axes: add one with unsqueeze(1)."
-            )
             outcome = "each prediction meets every target in the batch, so the model learns only their mean"
-            yield _broadcast(
-                pred, y, outcome, same_loss(learn, "numbers", pred, y) if pred.numel() == y.numel() else fix
-            )
+            fix = same_loss(learn, "numbers", pred, y) if pred.numel() == y.numel() else _ADD_AXIS
+            yield _broadcast(pred, y, outcome, fix)
             return
 
 # %% ../../../../nbs/core/checks/loss/outputs.ipynb #f0ed9760

@@ -88,20 +88,16 @@ def not_binary(learn: Learner, values: Tensor) -> tuple[str, str]:
     fact = f"Binary cross-entropy needs targets from 0 to 1, and these run from {low:g} to {high:g}."
     if len(values.unique()) <= 2:
         test = "y > 127" if high == 255 else f"y == {high:g}"
-        return fact, new_targets(learn, f"({test}).float()", f"  # {high:g} becomes 1, and the rest 0")
-    if low >= 0 and high == 255:
-        return (
-            fact,
-            "Map them to 0 to 1 where they are loaded: (y > 127).float() for a mask, or y / 255 for grey levels.",
-        )
-    if low >= 0 and is_whole(values):
+        fix: str = new_targets(learn, f"({test}).float()", f"  # {high:g} becomes 1, and the rest 0")
+    elif low >= 0 and high == 255:
+        fix = "Map them to 0 to 1 where they are loaded: (y > 127).float() for a mask, or y / 255 for grey levels."
+    elif low >= 0 and is_whole(values):
         axis = "axis=1" if any(y.ndim > 2 for y in tensors_in(learn.yb)) else ""
-        return (
-            fact,
-            f"If they are class numbers, give the model an output for each, and use CrossEntropyLossFlat({axis}).",
-        )
-    advice = "If they are quantities, use MSELossFlat() and no sigmoid. Otherwise scale them to the range 0 to 1."
-    return fact, Proposal(*usual_loss(learn, "numbers", values, values).lines, otherwise=advice)
+        fix = f"If they are class numbers, give the model an output for each, and use CrossEntropyLossFlat({axis})."
+    else:
+        advice = "If they are quantities, use MSELossFlat() and no sigmoid. Otherwise scale them to the range 0 to 1."
+        fix = Proposal(*usual_loss(learn, "numbers", values, values).lines, otherwise=advice)
+    return fact, fix
 
 # %% ../../../../nbs/core/checks/loss/targets.ipynb #014661a6
 @check("target-mismatch")

@@ -24,13 +24,7 @@ from ...base.upstream import is_fastais, set_batch
 from ..loss.calls import CallLog
 from ..loss.kinds import is_binary, label_axis
 from ..loss.last_step import Bounds
-from fastai_guard._core.checks.metrics.mismatch import (
-    Scored,
-    crashed_metric,
-    has_finite_input,
-    is_out_of_resources,
-    own_metrics,
-)
+from .mismatch import Scored, crashed_metric, is_to_blame, own_metrics
 from ...fit.replay import Batch, harmless, predict, send, shaping_cbs
 from ...items.sources import evenly_spaced, source_of
 from ...state.callbacks import users_listen
@@ -79,13 +73,13 @@ def _crash_of(metric: Metric, learn: Learner) -> Exception | None:
 
 
 def _is_sure(error: Exception, metric: Metric, learn: Learner) -> bool:
-    if is_out_of_resources(error) or not has_finite_input(learn, metric):
+    if not is_to_blame(learn, metric, error):
         return False
     if not (is_fastais(type(metric)) or isinstance(error, RuntimeError | AssertionError)):
         return False  # a class of the user's own may read what only the real validation provides
     if (easy := easy_batch(learn.pred, learn.y)) is None:
         return isinstance(error, TypeError | AttributeError | AssertionError)
-    real, (learn.pred, learn.yb) = (learn.pred, learn.yb), (easy[0], (easy[1],))
+    real, (learn.pred, learn.yb) = (learn.pred, learn.yb), (easy[0], easy[1:])
     again = _crash_of(metric, learn)
     learn.pred, learn.yb = real
     return type(again) is type(error)

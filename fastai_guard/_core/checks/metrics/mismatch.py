@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_CLASSES', 'fitting_metric', 'own_metrics', 'Scored', 'unusable_metric', 'metric_broadcasts', 'crashed_metric',
-           'owners_in', 'has_finite_input', 'is_out_of_resources', 'metric_crashed']
+           'owners_in', 'is_out_of_resources', 'is_to_blame', 'metric_crashed']
 
 # %% ../../../../nbs/core/checks/metrics/mismatch.ipynb #88f5d4ac
 import inspect
@@ -175,11 +175,8 @@ def unusable_metric(at: Scored) -> Iterator[Finding]:
         given = at.pred, plain(y), at.bounds is not None and at.bounds[:2] == (0, 1)
         for metric in learn.metrics:
             if reason := _why_meaningless(learn, metric, *given):
-                fact, fix = (
-                    f"The metric {metric.name} means nothing here: {reason}.",
-                    _replacement(learn, metric, *given),
-                )
-                yield warning("metric-mismatch", fact, fix=fix, metric=metric.name)
+                fact = f"The metric {metric.name} means nothing here: {reason}."
+                yield warning("metric-mismatch", fact, fix=_replacement(learn, metric, *given), metric=metric.name)
 
 # %% ../../../../nbs/core/checks/metrics/mismatch.ipynb #407c4636
 @check("metric-mismatch")
@@ -189,9 +186,8 @@ def metric_broadcasts(at: Scored) -> Iterator[Finding]:
     for pred, y in crossed(at.calls, at.pred, at.batch.yb):
         if memory_address(pred) in predicted - given and memory_address(y) in given - predicted:
             names = " or ".join(metric.name for metric in own_metrics(at.learn))
-            fact = (
-                f"The metric {names} compares each prediction with every target: {(*pred.shape,)} with {(*y.shape,)}."
-            )
+            shapes = f"{tuple(pred.shape)} with {tuple(y.shape)}"
+            fact = f"The metric {names} compares each prediction with every target: {shapes}."
             fix = "In the metric, flatten both before comparing them: pred, targ = flatten_check(pred, targ)"
             yield warning("metric-mismatch", fact, fix=fix, metric=names)
             return
@@ -225,21 +221,20 @@ def owners_in(error: BaseException) -> list[Any]:
     return [scope["self"] for each in with_causes(error)[:2] for scope in reversed(scopes_with(each, "self"))]
 
 
-def has_finite_input(learn: Learner, metric: Metric) -> bool:
-    "Whether the present batch, and all that `metric` has collected, are free of NaN and inf."
-    collected = [vars(metric).get("preds"), vars(metric).get("targs")]
-    return is_finite([vars(learn).get("pred"), vars(learn).get("yb"), collected])
-
-# %% ../../../../nbs/core/checks/metrics/mismatch.ipynb #f78f4593
 def is_out_of_resources(error: Exception) -> bool:
     "Whether `error` comes from the machine's memory or files."
     return isinstance(error, MemoryError | OSError) or is_out_of_memory(error)
 
 
+def is_to_blame(learn: Learner, metric: Metric, error: Exception) -> bool:
+    "Whether `metric` had enough memory, and no NaN or inf in the batch or in what it has collected."
+    given = [*map(vars(learn).get, ("pred", "yb")), *map(vars(metric).get, ("preds", "targs"))]
+    return not is_out_of_resources(error) and is_finite(given)
+
+# %% ../../../../nbs/core/checks/metrics/mismatch.ipynb #f78f4593
 @check("metric-mismatch")
 def metric_crashed(at: Crash) -> Iterator[Finding]:
     "An exception from inside one of the learner's metrics."
-    owners = [] if is_out_of_resources(at.error) else owners_in(at.error)
     for metric in at.learn.metrics:
-        if any(owner is metric for owner in owners) and has_finite_input(at.learn, metric):
+        if any(owner is metric for owner in owners_in(at.error)) and is_to_blame(at.learn, metric, at.error):
             yield crashed_metric(at.learn, metric, at.error) if hasattr(metric, "name") else _nameless(metric)

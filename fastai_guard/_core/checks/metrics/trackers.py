@@ -20,7 +20,7 @@ from fastai.learner import AvgMetric, Learner, Recorder
 from fastai.metrics import AccumMetric
 from fastcore.basics import first
 
-from ...base.findings import Finding, fatal, listed, noted, warning
+from ...base.findings import Finding, listed, noted, warning
 from ...base.upstream import is_fastais
 from .mismatch import own_metrics, owners_in
 from ..registry import Crash, Moment, check
@@ -32,15 +32,9 @@ def trackers_of(learn: Learner) -> list[TrackerCallback]:
     return [cb for cb in learn.cbs if isinstance(cb, TrackerCallback) and not vars(cb).get("every_epoch")]
 
 
-def _finding(tracker: TrackerCallback, fault: str, fix: str, make: Callable[..., Finding] = warning) -> Finding:
-    name = type(tracker).__name__
-    return make(
-        "monitor-mismatch",
-        f"{name} watches {tracker.monitor!r}, {fault}",
-        fix=fix,
-        callback=name,
-        monitor=tracker.monitor,
-    )
+def _finding(tracker: TrackerCallback, fault: str, fix: str) -> Finding:
+    name, monitor = type(tracker).__name__, tracker.monitor
+    return warning("monitor-mismatch", f"{name} watches {monitor!r}, {fault}", fix=fix, callback=name, monitor=monitor)
 
 # %% ../../../../nbs/core/checks/metrics/trackers.ipynb #1feb56f6
 def _is_stock(tracker: TrackerCallback) -> bool:
@@ -85,7 +79,8 @@ def _not_recorded(learn: Learner, tracker: TrackerCallback) -> Iterator[Finding]
         for name in close or [name for name in names if str(tracker.monitor).rpartition("_")[2] in name][-1:]:
             comp = ", comp=np.less" if is_lower_better(name) and _fastais_comp(name) is np.greater else ""
             fix = f"Build it with monitor={name!r}{comp}."
-        yield _finding(tracker, f"which is not recorded.\nthe recorded names are {listed(names, 12)}", fix, fatal)
+        fault = f"which is not recorded.\nthe recorded names are {listed(names, 12)}"
+        yield noted(_finding(tracker, fault, fix), severity="error")
 
 # %% ../../../../nbs/core/checks/metrics/trackers.ipynb #cb348558
 def without_validation(learn: Learner, *trackers: TrackerCallback) -> Iterator[Finding]:
@@ -96,7 +91,7 @@ def without_validation(learn: Learner, *trackers: TrackerCallback) -> Iterator[F
     for tracker in filter(_is_stock, trackers):
         if tracker.monitor.removeprefix("valid_") in names and learn.recorder.valid_metrics:
             fix = "Give the DataLoaders a validation set, or build the callback with monitor='train_loss'."
-            yield _finding(tracker, "which never gets a value: the validation set is empty.", fix, fatal)
+            yield _finding(tracker, "which never gets a value: the validation set is empty.", fix)
 
 
 def _never_a_number(learn: Learner, tracker: TrackerCallback) -> Iterator[Finding]:
