@@ -115,9 +115,22 @@ def lists_that_share_all_the_items(edited):
     return learn
 
 
+def sparse_inputs(edited):
+    (x, y), learn = data(), learner()
+    x[100, 5] += edited
+
+    def collate(items):
+        return torch.stack([x.to_dense() for x, _ in items]), torch.stack([y for _, y in items])
+
+    sets = (TensorDataset(x[part].to_sparse(), y[part]) for part in (slice(256), slice(256, 320)))
+    learn.dls = DataLoaders(*(DataLoader(rows, 32, collate_fn=collate) for rows in sets))
+    return learn
+
+
 @pytest.mark.parametrize(
     "script",
     [
+        sparse_inputs,
         lists_that_share_all_the_items,
         callback_that_calls_the_losses_method,
         callback_that_counts_steps_and_takes_one,

@@ -72,7 +72,7 @@ def _columns_in(name: str, rows: Any, is_label: bool = False) -> Iterator[Column
         for title, values in [("its index", rows.index), *((f"column {c!r}", v) for c, v in rows.items())]:
             yield from _columns_in(f"{name}: {title}", values)
         return
-    start = list(rows[:3])  # to iterate over a tensor would make an object of each row
+    start = [rows] if isinstance(rows, Tensor) else list(rows[:3])  # a tensor holds neither tuples nor files
     if not start or start[0] is None:
         return
     if isinstance(start[0], tuple) and len(start[0]) <= SHORT and all(map(isinstance, rows, repeat(tuple))):
