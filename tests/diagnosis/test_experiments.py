@@ -211,6 +211,7 @@ HEALTHY = {
     "NaN in each validation batch": lambda: validated_on([(row * torch.nan, y[0]) for row in x[500:]]),
     "validation items without labels": lambda: validated_on([(row,) for row in x[500:]]),
     "one validation item": lambda: validated_on([(x[600], y[600])]),
+    "one class in validation": lambda: validated_on([(row, y[3]) for row in x[y == y[3]]]),
 }
 
 

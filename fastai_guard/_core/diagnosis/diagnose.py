@@ -129,7 +129,7 @@ def _train(learn: Learner, collector: Collector, snapshot: Snapshot, batches: in
         return "Not tried: training, which is not possible with a GAN, new lazy layers, or several processes."
     runner = Runner(learn, snapshot, Collector(guards_of(learn)), [GuardCB(ignore=collector.ignore)])
     with collector.collecting(), closing(Search(runner, batches)) as search:
-        stand_in = " Too few validation items have a finite loss, so the trials were scored on training items."
+        stand_in = " The validation set is too small or has one label, so trials were scored on training items."
         return experiments(search, collector) + (stand_in if search.outcomes and not search.validates else "")
     return "The trial of training ended in the error above."
 

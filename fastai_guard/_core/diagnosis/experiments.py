@@ -17,7 +17,7 @@ from torch import Tensor
 from ..base.errors import error_text
 from ..base.findings import noted, warning
 from ..base.reporter import Reporter
-from ..base.tensors import map_tensors
+from ..base.tensors import map_tensors, tensors_in
 from ..checks.fixing import as_tried, paste
 from ..checks.learning.baseline import target_sample
 from ..checks.learning.progress import LEAST_GAIN
@@ -92,6 +92,23 @@ class _Experiment(TrialWatcher):
 
 # %% ../../../nbs/core/diagnosis/experiments.ipynb #9d6693ec
 FEWEST_ROWS = 8  # of the validation set, with a finite loss
+
+
+class _ValidationProbe(TrialWatcher):
+    "Validates without training."
+
+    targets: frozenset[float] = frozenset()  # the lowest and the highest of each batch
+
+    @after_callbacks("after_loss")
+    def note_targets(self) -> None:
+        for y in tensors_in(self.learn.yb):
+            self.targets |= set(map(float, y.to_dense().float().aminmax() if y.numel() else ()))
+
+    def can_show_learning(self) -> bool:
+        losses = self.run()
+        return losses.rows[np.isfinite(losses.valid)].sum() >= FEWEST_ROWS and len(self.targets) != 1
+
+# %% ../../../nbs/core/diagnosis/experiments.ipynb #193ba997
 NEARLY = 0.6  # the share of the best gain that is as good
 
 
@@ -107,8 +124,7 @@ class Search(Budget):
         if self.per_step > len(self.learn.dls.train):  # an accumulation that outlasts an epoch is a suspect itself
             self.per_step = 1
         if length(loaders_of(self.learn).get("validation")):
-            untrained = TrialWatcher(self, {}, 0).run()
-            self.validates = untrained.rows[np.isfinite(untrained.valid)].sum() >= FEWEST_ROWS
+            self.validates = _ValidationProbe(self, {}, 0).can_show_learning()
 
     def run(self, plan: Plan, steps: int, one_batch: bool = False) -> Outcome:
         try:
