@@ -1408,7 +1408,157 @@ MISLEADING = {
         "learn.save",
         ("vision", "vision().save('digits'); vision"),
     ),
+    "a mark for a gap among new rows' numbers": Slip(
+        "tabular().dls.test_dl(wine[:2].assign(ash=['?', '2.1']))",
+        "'ash' holds",
+        "marks such as",
+        ("'?', '2.1'", "2, 2.1"),
+    ),
     "valid_pct in the place of train": Slip(
         f"{FOLDER}('digits', 0.2)", "no files in digits/0.2", "valid_pct=0.2", ("0.2", "valid_pct=0.2")
+    ),
+}
+
+# A fourth such batch, written once the others had been dealt with
+LAST = {
+    "a home folder as a tilde": Slip(
+        f"{FOLDER}('~/digits', valid_pct=0.2)", "digits is not a folder", "folder that has", ("~/", "")
+    ),
+    "one class's folder as the data": Slip(
+        f"{FOLDER}('digits/one')", "No items|no files", "valid_pct|folder that has", ("/one'", "', valid_pct=0.2")
+    ),
+    "a pattern without parentheses": Slip(
+        r"ImageDataLoaders.from_name_re('.', files, r'.+_\d+.png')", "finds no label", "parentheses", (".+", "(.+)")
+    ),
+    "a pattern for paths on names": Slip(
+        r"ImageDataLoaders.from_name_re('.', files, r'/([^/]+)_\d+.png$')",
+        "finds no label",
+        "from_path_re",
+        ("name_re", "path_re"),
+    ),
+    "a label that is no whole number": Slip(
+        f"{NAMES}('.', files, lambda name: int(name.split('_')[0]))", "failed on item", "work for", ("[0])", "[1][0])")
+    ),
+    "get_y is a list of labels": Slip(
+        f"{BLOCK}, get_y=list(labels.label)).dataloaders(files)",
+        "getter|function",
+        "function|from_lists",
+        "ImageDataLoaders.from_lists('.', files, list(labels.label))",
+    ),
+    "a misspelt column for ColReader": Slip(
+        f"{BLOCK}, {ROWS}).dataloaders(labels.rename(columns={{'label': 'Label'}}))",
+        "called 'label'",
+        "'Label'",
+        ("Reader('label')", "Reader('Label')"),
+    ),
+    "a folder without its slash": Slip(
+        f"{BLOCK}, {ROWS.replace('digits/', 'digits')}).dataloaders(labels)",
+        "no file digits",
+        "get_x",
+        ("'digits'", "'digits/'"),
+    ),
+    "a splitter's list beyond the files": Slip(
+        f"{BLOCK}, get_y=parent_label, splitter=IndexSplitter(range(40, 60))).dataloaders(files)",
+        "beyond",
+        "positions",
+        ("60", "42"),
+    ),
+    "codes for a MaskBlock that is not called": Slip(
+        "dls = DataBlock((ImageBlock, MaskBlock), get_y=lambda f: Path('masks', f.name)).dataloaders(files, bs=4); "
+        "unet_learner(dls, resnet18, pretrained=False)",
+        "how many outputs",
+        "codes=",
+        ("MaskBlock", "MaskBlock(codes=['a', 'b'])"),
+    ),
+    "a batch size as text": Slip(f"{FOLDER}('digits', valid_pct=0.2, bs='8').one_batch()", "bs", "8", ("'8'", "8")),
+    "aug_transforms added to Normalize": Slip(
+        "images(batch_tfms=aug_transforms() + Normalize.from_stats(*imagenet_stats))",
+        "list",
+        r"\[\*aug_transforms",
+        ("aug_transforms() + Normalize.from_stats(*imagenet_stats)", "[*aug_transforms(), Normalize()]"),
+    ),
+    "a table's target is its index": Slip(
+        f"{TABLE}(wine.set_index('kind'), cont_names='ash', y_names='kind')",
+        "called 'kind'",
+        "add a column",
+        ("('kind')", "('kind').reset_index()"),
+    ),
+    "add_datepart has replaced the date": Slip(
+        f"{TABLE}(add_datepart(wine.assign(date='2020-01-01'), 'date'), procs=Categorify, cat_names=['date'], "
+        "cont_names='ash', y_names='kind')",
+        "called 'date'",
+        "one of those",
+        ("['date']", "['Year']"),
+    ),
+    "dep_var of fastai's first version": Slip(
+        "TabularPandas(wine, cont_names='ash', dep_var='kind')", "dep_var", "y_names", ("dep_var", "y_names")
+    ),
+    "a mask of rows as the splits": Slip(
+        "TabularPandas(wine, cont_names='ash', y_names='kind', splits=(wine.ash > 2, wine.ash <= 2))",
+        "splits",
+        "list",
+        ("(wine.ash > 2, wine.ash <= 2)", "(list(wine.index[wine.ash > 2]), list(wine.index[wine.ash <= 2]))"),
+    ),
+    "one list as the splits": Slip(
+        "TabularPandas(wine, cont_names='ash', y_names='kind', splits=list(range(30)))",
+        "two lists",
+        "splits=",
+        ("list(range(30))", "IndexSplitter(range(30))(wine)"),
+    ),
+    "n_factor for n_factors": Slip(
+        "collab_learner(collab().dls, n_factor=5)", "n_factor", "n_factors", ("factor", "factors")
+    ),
+    "a module of networks as the architecture": Slip(
+        "import torchvision; vision_learner(images(), torchvision.models.resnet, pretrained=False)",
+        "network|architecture",
+        "resnet18",
+        (".resnet", ".resnet18"),
+    ),
+    "a text model for vision_learner": Slip(
+        "vision_learner(texts(), resnet18, pretrained=False).fit(1)",
+        "text",
+        "text_classifier_learner",
+        "classifier(texts()).fit(1)",
+    ),
+    "fit_one_cycle on the model": Slip("vision().model.fit_one_cycle(1)", "model", "learn", (".model", "")),
+    "freeze_to misspelt": Slip("vision().freezeto(-1)", "freezeto", "freeze_to", ("freezeto", "freeze_to")),
+    "interpret from fastai's first version": Slip(
+        "learn = vision(); learn.interpret()", "no 'interpret'", "from_learner", f"{INTERPRET}(learn)"
+    ),
+    "a test_dl of the block's items for show_results": Slip(
+        "learn = vision(); learn.show_results(learn.dls.test_dl(files, with_labels=True))",
+        "place of ds_idx",
+        "dl=",
+        ("results(", "results(dl="),
+    ),
+    "a glob for test_dl": Slip(
+        "images().test_dl(Path('digits').glob('*/*'))", "list", "list", ("Path('digits').glob('*/*')", "files")
+    ),
+    "a table of files for a folder's learner": Slip(
+        "learn = vision(); learn.get_preds(dl=learn.dls.test_dl(labels))",
+        "start from|items",
+        "like those",
+        ("labels", "files"),
+    ),
+    "a pickled learner for torch.load": Slip(
+        "vision().export(); torch.load('export.pkl')", "export", "load_learner", ("torch.load", "load_learner")
+    ),
+    "weights of a deeper table model": Slip(
+        "tabular().save('a'); tabular_learner(tabular().dls, [16, 16]).load('a')",
+        "do not fit",
+        "Build the model as",
+        ("[16, 16]", "[8]"),
+    ),
+    "an array of OpenCV's floats from 0 to 255": Slip(
+        "learn, item = vision(), np.full((16, 16, 3), 200, 'float32'); learn.predict(item)", "float32", "uint8"
+    ),
+    "a row of one-row columns": Slip(
+        "tabular().predict(pd.Series({'ash': [2.0], 'colour': ['dark']}))",
+        "holds|list",
+        "one value|values",
+        ("[2.0], 'colour': ['dark']", "2.0, 'colour': 'dark'"),
+    ),
+    "a column for a table's predict": Slip(
+        "tabular().predict(wine['ash'])", "row|called", "iloc", ("['ash']", ".iloc[0]")
     ),
 }

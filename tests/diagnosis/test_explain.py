@@ -18,14 +18,26 @@ from fastcore.basics import defaults
 from kit import codes, differing, make, net, weights
 from PIL import Image
 from scorecard import course
-from scorecard.slips import LATER, LATEST, MISLEADING, OWN_DATA, SLIPS
+from scorecard.slips import LAST, LATER, LATEST, MISLEADING, OWN_DATA, SLIPS
 from torch import nn
 
 import fastai_guard
 from fastai_guard import GuardCB, GuardError, explain
 
-MISSED = "two label columns that are not one-hot", "the blocks in the wrong order", "two rates from lr_find"
-GROUPS = *SLIPS.values(), LATER, LATEST, OWN_DATA, MISLEADING
+MISSED = {
+    "two label columns that are not one-hot",
+    "the blocks in the wrong order",
+    "two rates from lr_find",
+    "a batch size as text",
+    "a splitter's list beyond the files",
+    "aug_transforms added to Normalize",
+    "a module of networks as the architecture",
+    "a text model for vision_learner",
+    "fit_one_cycle on the model",
+    "a pickled learner for torch.load",
+    "a column for a table's predict",
+}
+GROUPS = *SLIPS.values(), LATER, LATEST, OWN_DATA, MISLEADING, LAST
 ALL_SLIPS = {name: slip for group in GROUPS for name, slip in group.items() if name not in MISSED}
 # Whether fastai raises for these depends on its version, and on that of pandas
 NOT_ALWAYS_ERRORS = "columns in reverse order", "a missing text"
@@ -54,6 +66,12 @@ def test_the_cause_is_named_and_the_fix_works(name):
             pytest.skip("These versions raise no error for it.")
         raise
     assert named and works, said
+
+
+def test_a_convolution_gets_no_advice_on_channels_for_an_input_that_has_none():
+    learn = course.vis.vision_learner(course.texts(), course.vis.resnet18, pretrained=False)
+    (finding,) = explain(raised(learn.get_preds))
+    assert finding.code == "shape-mismatch" and "in_channels" not in finding.fix
 
 
 def test_a_network_named_in_quotes_without_timm(monkeypatch):

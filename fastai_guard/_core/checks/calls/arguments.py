@@ -94,9 +94,10 @@ _LOADERS = [
     raised(
         "DataBlock.__init__",
         "ValueError..get_[xy] contains.*",
-        "A DataBlock needs one getter for each block, and takes every block but the last for an input.\n{error}",
-        "Give it a block for the target too: blocks=(ImageBlock, CategoryBlock). "
-        "With more than two, pass the number of inputs as n_inp=. For steps in a row: Pipeline([f, g])",
+        "A DataBlock needs one getter function for each block, and takes all but the last for inputs.\n{error}",
+        "Pass a block for each input and target, as in blocks=(ImageBlock, CategoryBlock), and one function for each. "
+        "With more than two, pass the number of inputs as n_inp=. For steps in a row: Pipeline([f, g]). "
+        "For a list of labels, use ImageDataLoaders.from_lists.",
     ),
     Slip(
         "wrapped_enc|_using_attr",
@@ -197,9 +198,9 @@ _LOADERS = [
     Slip(
         "Tabular.__init__",
         "splits",
-        "\\w+ of (ndarray|range|Index)",
-        "splits must be two lists of positions, and not NumPy arrays or ranges.",
-        "Pass splits=(list(train_idx), list(valid_idx))",
+        "\\w+ of (ndarray|range|Index|Series|int)",
+        "splits must be two lists of positions, and not one list, NumPy arrays, ranges or masks.",
+        "Pass splits=(list(train_idx), list(valid_idx)), or splits=RandomSplitter()(df)",
     ),
     raised(
         "ReadTabBatch.encodes",
@@ -616,7 +617,7 @@ _RESULTS = [
     Slip(
         "test_dl",
         "test_items",
-        "str|PurePath|NoneType",
+        "str|PurePath|NoneType|generator|map",
         "test_dl takes a list of items, and got only {value!r}.",
         "Pass a list: get_image_files(folder) for a folder of images, or [item] for one item.",
     ),

@@ -74,7 +74,7 @@ def _layer_shape_fix(scene: Scene) -> str:
     advice, width, axis = "", vars(layer)[name], _WIDTHS[name]
     if len(shape) > 3 and axis == -1:
         advice = f"Put nn.Flatten() before it, and build it with {name}={shape[1:].numel()}."
-    elif len(shape) > 1 and shape[axis] != width:
+    elif len(shape) > 1 + len(vars(layer).get("kernel_size", ())) and shape[axis] != width:
         advice = f"Give it an input of size {width} on axis {axis}, or build it with {name}={shape[axis]}"
         advice += f" (n_in={shape[1]} in vision_learner)." if name == "in_channels" else "."
     return Proposal(*_new_inputs(scene, ".flatten(1)", ".unsqueeze(1)", f".movedim({-axis}, {axis})"), otherwise=advice)

@@ -108,7 +108,6 @@ def _new_oddity(at: NewItems) -> str | None:
     return "" if _oddity(at.train, some_inputs(at.train)) else _oddity(at.train, xb)
 
 # %% ../../../../nbs/core/checks/predictions/scales.ipynb #86f01ab6
-FEWEST_ITEMS = 32
 _references = WeakKeyDictionary[Any, Any]()
 
 
@@ -127,6 +126,9 @@ def _reference(train: Source) -> Any:
         else:
             found = _normalisation(table)
     return _references.setdefault(train.loader, found)
+
+# %% ../../../../nbs/core/checks/predictions/scales.ipynb #084a2812
+FEWEST_ITEMS = 32
 
 
 def _has_samples(at: NewItems) -> bool:
