@@ -30,7 +30,7 @@ from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.data.transforms import IndexSplitter, ItemGetter
-from fastai.learner import Learner
+from fastai.learner import Learner, load_learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.text.all import BaseTokenizer, TextBlock, Tokenizer
 from sklearn.datasets import load_iris
@@ -264,3 +264,23 @@ def test_the_guards_report_draws_too_and_shows_a_table_in_its_own_units(monkeypa
     learn.fit(1)
     learn.guard.report.show_items()
     assert len(shown) == 2 and "1234.5" in shown[1] and "&lt;i&gt;" in shown[1]
+
+
+def test_a_column_that_is_constant_in_training_is_found_as_a_fit_finds_it():
+    df = patient_table().assign(ward=np.arange(400) // 399 * 1.0)
+    [finding] = start(lambda: on_table(df, splits=(list(range(320)), list(range(320, 400))))).check_data()
+    assert (finding.code, finding.evidence["columns"]) == ("split-shift", ["ward"])
+
+
+def test_whole_numbers_in_a_regression_are_not_labels_that_went_unchecked():
+    df = patient_table().assign(progression=lambda df: (df.progression * 9).astype(int))
+    assert str(start(on_table, df).check_data()).startswith("No faults found")
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_validation_rows_are_not_blamed_for_an_empty_training_set():
+    df = patient_table().assign(progression=lambda df: np.where(df.progression > 0, "high", "low"))
+    start(on_table, df).export("model.pkl")
+    learn = load_learner("model.pkl")
+    learn.dls.valid = learn.dls.test_dl(df)
+    assert [finding.code for finding in learn.check_data()] == ["empty-loader"]

@@ -11,6 +11,7 @@ from datasets_kit import convnet, digits, drawn, mlp, on_folder, on_rows, on_tab
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
+from fastai.tabular.all import Categorify, FillMissing, Normalize, TabularDataLoaders, tabular_learner
 from fastai.vision.all import ImageDataLoaders, Resize
 from PIL import Image, ImageDraw
 from sklearn.datasets import load_breast_cancer, load_iris, load_sample_images, load_wine
@@ -187,3 +188,20 @@ def test_yesterdays_price_and_a_patients_height_are_no_leak():
     visits = pd.DataFrame({"height": rng.normal(size=50), "target": rng.choice(["ill", "well"], 50)})
     visits = visits.iloc[np.arange(500) // 10].assign(pulse=rng.normal(size=500)).reset_index(drop=True)
     assert giveaways(visits, splits=(list(range(400)), list(range(400, 500)))) == []
+
+
+@pytest.mark.parametrize("telling", ["its gaps", "its values"])
+def test_the_fix_for_a_column_with_gaps_also_drops_what_fill_missing_made_of_it(telling):
+    df = classes_of(load_breast_cancer).iloc[:, -3:]
+    is_ill, numbers = df.target == "0", df.index % 3 + 1.0
+    df["ward"] = np.where(is_ill, numbers, np.nan) if telling == "its gaps" else (is_ill * 9 + numbers).drop(5)
+    names = {"cat_names": [], "cont_names": list(df.columns.drop("target"))}
+
+    def checked():
+        options = dict(procs=[Categorify, FillMissing, Normalize], y_names="target", valid_idx=range(450, 569))
+        lists = {kind: names[kind] for kind in ("cat_names", "cont_names")}
+        return tabular_learner(TabularDataLoaders.from_df(df, **lists, **options)).check_data()
+
+    [finding] = checked()
+    exec(finding.fix.rpartition(": ")[2], names)
+    assert not checked()

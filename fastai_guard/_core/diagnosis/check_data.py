@@ -65,7 +65,7 @@ def check_data(
         except Exception as error:  # not of one item: a batch transform has failed, or a worker has died
             collector.record([replace(unexplained(error), fix=traceback_line(source.split))])
     by_split = {notes.source.split: notes for notes in read}
-    collector.check(AllItems(self, read, by_split.get("training"), by_split.get("validation")))
+    collector.check(AllItems(self, read, *map(by_split.get, SPLITS)))
     for source in (notes.source for notes in read if notes.source.split != "training"):
         collector.check(at := NewItems(self, split_sources(self)[0], source, some_inputs(source)))
         if source.split == "test" and not (source.n_items and is_compared(at)):

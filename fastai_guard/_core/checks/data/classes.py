@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...base.tensors import is_lazy_module, plain
 from ...base.upstream import is_users
-from ..loss.kinds import outputs_for_data
+from ..loss.kinds import loss_kind, outputs_for_data
 from ..loss.labels import ignore_index, n_classes
 from ...fit.replay import Batch, replay
 from ...fit.shield import out_of_bounds
@@ -43,7 +43,7 @@ class Classes:
         "A mask of the labels in `yb` that have no class. `None` if they are not class numbers, or that is not known."
         if len(yb) != 1 or not isinstance(yb[0], Tensor) or yb[0].is_floating_point() or yb[0].dtype == torch.bool:
             return None
-        y, self.has_met_labels = plain(yb[0]).long(), True
+        y, self.has_met_labels = plain(yb[0]).long(), loss_kind(self.learn.loss_func) in (None, "classes")
         if self.ignored is None:
             return None
         if not self.has_asked_model and (self.count < 2 or ((y >= self.count) & (y != self.ignored)).any()):

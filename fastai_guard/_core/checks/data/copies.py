@@ -161,7 +161,7 @@ def two_labels(originals: Content, others: Content) -> Iterator[Finding]:
     yield warning(
         "label-suspect",
         f"The same input has two different labels, in {items}.",
-        *(f"{name!r}: {problem}" for name, problem in zip(items.names[:2], problems, strict=False)),
+        *map("{!r}: {}".format, items.names[:2], problems),
         fix=f"{drop}  # Or correct the label that is wrong.",
         problems=problems,
         **items.evidence,

@@ -10,7 +10,7 @@ __all__ = ['ROWS_IN_A_CHUNK', 'SAMPLED_CHUNKS', 'FEW_LABELS', 'Chunk', 'read_chu
 # %% ../../../../nbs/core/checks/data/every_item.ipynb #f46b4564
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -57,7 +57,7 @@ from fastai_guard._core.checks.data.split_shift import (
 )
 from .target_leak import target_leaks
 from .unseen_labels import WITHOUT_CLASS, unseen_table_label
-from .unshuffled import expects_classes, keeps_dataset_order, label_candidates, unshuffled
+from .unshuffled import EpochLabels, keeps_dataset_order, label_candidates, sorted_labels
 from ..loss.kinds import is_users_loss
 from ..loss.labels import labels_fix
 from fastai_guard._core.checks.nonfinite.bad_values import (
@@ -186,7 +186,7 @@ class ItemNotes(Content):
     def __init__(self, source: Source, classes: Classes) -> None:
         super().__init__(source)
         self.classes = classes
-        self.by_shapes = defaultdict[Shapes, MutableSequence[int]](partial(array, "q"))
+        self.by_shapes = defaultdict[Shapes, array](partial(array, "q"))
         self.nonfinite = defaultdict[BadValues, list[int]](list)
         self.problems, self.from_transforms, self.samples = list[Problem](), list[Finding](), list[InputSample]()
         self.bad_labels: dict[int, list[int]] = {}  # by position
@@ -421,4 +421,4 @@ def shift_in_scans(at: AllItems) -> Iterator[Finding]:
 def sorted_scan(at: AllItems) -> Iterator[Finding]:
     "The training loader keeps the order of a dataset that is sorted by class."
     if at.train and at.train.order:
-        yield from unshuffled(at.train.source, at.train.order, expects_classes(at.learn))
+        yield from sorted_labels(EpochLabels(at.learn, at.train.order))

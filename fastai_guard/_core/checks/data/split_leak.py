@@ -23,11 +23,7 @@ from ...items.content import content_digest
 from ...items.fingerprint import sampled
 from ...items.names import Items
 from ...items.sources import Source, evenly_spaced, split_sources
-from fastai_guard._core.items.tables import (
-    Table,
-    row_digests,
-    used_columns,
-)
+from ...items.tables import Table, row_digests, used_columns
 
 # %% ../../../../nbs/core/checks/data/split_leak.ipynb #2fa6bfda
 def _same_labelled_rows(train: Table, valid: Table) -> Pairs:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['FEWEST_VALUES', 'TREND', 'GAP_IN_ALL', 'GAP_IN_ONE', 'GAP_IN_ONE_SMALLER', 'SAME_SHARE_OF_ZEROS', 'GAP_IN_BRIGHTEST',
            'NORMALISED_SPREAD', 'NORMALISED_NEGATIVES', 'MOST_COLUMNS', 'VALUES_OF_AN_ITEM', 'InputSample',
-           'SAMPLED_ITEMS', 'SAMPLED_ROWS', 'SERIES', 'NO_SPREAD', 'HUGE', 'gap', 'is_drift', 'shifted_columns',
-           'is_shifted', 'input_sample', 'joined_samples', 'Shift', 'first_shift', 'spread_sample', 'span',
-           'shift_finding', 'FirstBatches', 'split_shift', 'constant_in_training']
+           'SAMPLED_ITEMS', 'SAMPLED_ROWS', 'SERIES', 'NO_SPREAD', 'HUGE', 'gap', 'shifted_columns', 'input_sample',
+           'joined_samples', 'Shift', 'first_shift', 'spread_sample', 'span', 'shift_finding', 'FirstBatches',
+           'split_shift']
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #d5d25573
 from collections.abc import Iterable, Iterator
@@ -53,10 +53,12 @@ def _has_trend(values: np.ndarray) -> bool:
     ranks = pd.Series(_sizes(values)).rank()
     return bool(abs(np.corrcoef(ranks, ranks.index)[0, 1]) > TREND)
 
-# %% ../../../../nbs/core/checks/data/split_shift.ipynb #26607dfc
-def is_drift(a: np.ndarray, b: np.ndarray) -> bool:
-    "Whether two samples that have a gap, each in the order of its items, look like two stretches of one series."
-    return _continues(a, b) and (_has_trend(a) or _has_trend(b))
+# %% ../../../../nbs/core/checks/data/split_shift.ipynb #c0753418
+def _has_jumped(larger: np.ndarray, smaller: np.ndarray, least_gap: float) -> bool:
+    "Whether two samples, each in the order of its items, have a gap, and are not two stretches of one series."
+    if gap(larger, smaller) <= least_gap:
+        return False
+    return not (_continues(larger, smaller) and (_has_trend(larger) or _has_trend(smaller)))
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #75fb4b8e
 GAP_IN_ALL = 3
@@ -68,13 +70,8 @@ SAME_SHARE_OF_ZEROS = 0.2
 def _is_lone_shift(train: np.ndarray, valid: np.ndarray) -> bool:
     if abs((train == 0).mean() - (valid == 0).mean()) > SAME_SHARE_OF_ZEROS:
         return False
-    if max(gap(valid, train), gap(train, valid)) > GAP_IN_ONE_SMALLER:
-        return not is_drift(train, valid)
-    return gap(valid, train) > GAP_IN_ONE and not _continues(train, valid)
-
-
-def _is_wide_shift(larger: np.ndarray, smaller: np.ndarray) -> bool:
-    return gap(larger, smaller) > GAP_IN_ALL and not is_drift(larger, smaller)
+    is_far = _has_jumped(valid, train, GAP_IN_ONE_SMALLER) or _has_jumped(train, valid, GAP_IN_ONE_SMALLER)
+    return is_far or gap(valid, train) > GAP_IN_ONE and not _continues(train, valid)
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #ea4cc58f
 def _typical_sizes(sample: np.ndarray) -> np.ndarray:
@@ -87,7 +84,7 @@ def shifted_columns(train: np.ndarray, valid: np.ndarray) -> list[int]:
     sizes = _typical_sizes(train), _typical_sizes(valid)
     suspects = np.flatnonzero(np.maximum(*sizes) > GAP_IN_ALL * np.minimum(*sizes)).tolist()
     for larger, smaller in (valid, train), (train, valid):
-        wide = [n for n in suspects if _is_wide_shift(larger[:, n], smaller[:, n])]
+        wide = [n for n in suspects if _has_jumped(larger[:, n], smaller[:, n], GAP_IN_ALL)]
         if len(wide) > 1 and 2 * len(wide) >= sum(len(np.unique(column)) >= FEWEST_VALUES for column in train.T):
             return wide
     return [n for n in suspects if _is_lone_shift(train[:, n], valid[:, n])]
@@ -98,21 +95,12 @@ NORMALISED_SPREAD = 3  # times that of the plain image
 NORMALISED_NEGATIVES = 0.2  # of the values
 
 
-def _only_first_is_normalised(first: np.ndarray, second: np.ndarray) -> bool:
+def _is_scaled_up(first: np.ndarray, second: np.ndarray) -> bool:
     is_plain = 0 <= second.min() < second.max() <= 1
-    return bool(
-        is_plain and (first < 0).mean() > NORMALISED_NEGATIVES and first.std() > NORMALISED_SPREAD * second.std()
-    )
-
-
-def _is_far_brighter(first: np.ndarray, second: np.ndarray) -> bool:
-    return gap(first, second, typical=0.9) > GAP_IN_BRIGHTEST and not _has_trend(first) and not _has_trend(second)
-
-# %% ../../../../nbs/core/checks/data/split_shift.ipynb #7515bfb9
-def is_shifted(train: np.ndarray, valid: np.ndarray) -> bool:
-    "Whether two samples of values are on scales far apart."
-    signs = _is_wide_shift, _only_first_is_normalised, _is_far_brighter
-    return any(sign(train, valid) or sign(valid, train) for sign in signs)
+    if is_plain and (first < 0).mean() > NORMALISED_NEGATIVES and first.std() > NORMALISED_SPREAD * second.std():
+        return True
+    is_brighter = gap(first, second, typical=0.9) > GAP_IN_BRIGHTEST and not (_has_trend(first) or _has_trend(second))
+    return is_brighter or _has_jumped(first, second, GAP_IN_ALL)
 
 # %% ../../../../nbs/core/checks/data/split_shift.ipynb #bfc09195
 MOST_COLUMNS = 256  # a wider input is compared as a whole
@@ -153,7 +141,7 @@ def first_shift(train: InputSample, valid: InputSample) -> Shift | None:
         if t.ndim == 2 and t.shape[1:] == v.shape[1:]:
             if columns := shifted_columns(t, v):
                 return Shift(t, v, columns)
-        elif is_shifted(t.ravel(), v.ravel()):
+        elif _is_scaled_up(t, v) or _is_scaled_up(v, t):
             return Shift(t, v, [])
     return None
 
@@ -200,9 +188,24 @@ def shift_finding(shift: Shift, table: Table | None = None) -> Finding:
         message += "\nit moves smoothly from row to row, as a series in time does, so the change may be real"
         fix = f"If column {shown} has really moved, leave it out or use its change from row to row. "
         fix += "If it has not, give it the same units in both splits."
-    return Finding("split-shift", "warning", message, {"columns": names}, fix)
+    return warning("split-shift", message, fix=fix, columns=names)
 
-# %% ../../../../nbs/core/checks/data/split_shift.ipynb #6b0c131e
+# %% ../../../../nbs/core/checks/data/split_shift.ipynb #e8419372
+NO_SPREAD, HUGE = 1e-6, 1e3
+
+
+def _constant_in_training(table: Table) -> Iterator[Finding]:
+    constant = [name for name, (mean, std) in statistics(table).items() if std < NO_SPREAD * (1 + abs(mean))]
+    sizes = table.items[constant].abs().max()
+    if names := list(sizes.index[sizes > HUGE]):
+        shown = listed(map(repr, names))
+        fact = (
+            f"Column {shown} is constant in training and not in validation, where Normalize makes it {sizes.max():.3g}."
+        )
+        fix = f"Take {shown} out of cont_names, and build the loaders again: a model cannot learn from a constant."
+        yield warning("split-shift", fact, fix=fix, columns=names)
+
+# %% ../../../../nbs/core/checks/data/split_shift.ipynb #8b08853b
 @dataclass(frozen=True)
 class FirstBatches(Moment):
     "The first few batches of training and of validation have passed."
@@ -215,27 +218,10 @@ class FirstBatches(Moment):
 def split_shift(at: FirstBatches | Inspection) -> Iterator[Finding]:
     "Training and validation inputs on scales far apart."
     train, valid = split_sources(at.learn)
+    if valid.table is not None:
+        yield from _constant_in_training(valid.table)
     if not are_two_sets(train, valid) or train.is_language_model:
         return
     has_lead = isinstance(at, Inspection) or train.table is not None or first_shift(at.train, at.valid)
     if has_lead and (shift := first_shift(spread_sample(train), spread_sample(valid))):
         yield shift_finding(shift, train.table)
-
-# %% ../../../../nbs/core/checks/data/split_shift.ipynb #e8419372
-NO_SPREAD, HUGE = 1e-6, 1e3
-
-
-@check("split-shift")
-def constant_in_training(at: FirstBatches | Inspection) -> Iterator[Finding]:
-    "A column that is constant in training, and that `Normalize` makes huge in validation."
-    if (table := split_sources(at.learn)[1].table) is None:
-        return
-    constant = [name for name, (mean, std) in statistics(table).items() if std < NO_SPREAD * (1 + abs(mean))]
-    sizes = table.items[constant].abs().max()
-    if names := list(sizes.index[sizes > HUGE]):
-        shown = listed(map(repr, names))
-        fact = (
-            f"Column {shown} is constant in training and not in validation, where Normalize makes it {sizes.max():.3g}."
-        )
-        fix = f"Take {shown} out of cont_names, and build the loaders again: a model cannot learn from a constant."
-        yield warning("split-shift", fact, fix=fix, columns=names)

@@ -105,7 +105,7 @@ def _leaks(train: Table, valid: Table, target: Hashable, only_copies: bool) -> d
             found[name] = False
     return found
 
-# %% ../../../../nbs/core/checks/data/target_leak.ipynb #34747940
+# %% ../../../../nbs/core/checks/data/target_leak.ipynb #c2ed72c2
 def _finding(table: Table, target: Hashable, leaks: dict[Hashable, bool]) -> Finding:
     columns, advice = list(leaks), "Leave it out of the inputs"
     message = f"Input column {listed(map(repr, columns))} is a copy of the target {target!r}, which gives it away."
@@ -118,8 +118,10 @@ def _finding(table: Table, target: Hashable, leaks: dict[Hashable, bool]) -> Fin
             "and for an ID or a row number in a sorted table"
         )
         advice = "Unless it will be known, and mean the same, when you predict, leave it out of the inputs"
-    lists = [kind for kind in ("cat_names", "cont_names") if leaks.keys() & getattr(table, kind)]
-    lines = "; ".join(f"{kind} = [name for name in {kind} if name not in {columns}]" for kind in lists)
+    stems = {f"{name}".removesuffix("_na") for name in leaks}
+    dropped = [name for name in input_columns(table) if f"{name}".removesuffix("_na") in stems]
+    lists = [kind for kind in ("cat_names", "cont_names") if set(dropped) & set(getattr(table, kind))]
+    lines = "; ".join(f"{kind} = [name for name in {kind} if name not in {dropped}]" for kind in lists)
     fix = f"{advice}, and build the loaders again: {lines}"
     return warning("target-leak", message, fix=fix, target=target, columns=columns)
 

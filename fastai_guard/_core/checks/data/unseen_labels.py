@@ -28,7 +28,7 @@ def unseen_table_label(learn: Learner) -> Finding | None:
         return None
     known, codes = (table.items[train.table.y_names[0]] for table in (train.table, valid.table))
     items = valid.named(np.flatnonzero((codes >= 0) & ~codes.isin(known)))
-    if not items.names or max(known.max(), codes.max()) < len(train.table.vocab):
+    if not items.names or np.fmax(known.max(), codes.max()) < len(train.table.vocab):
         return None
     return fatal(
         "target-out-of-range",

@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['RUNS_FOR_EACH_CLASS', 'FEWER_CHANGES', 'FEWEST_BATCHES', 'SAMPLED_LABELS', 'is_sorted_by_class',
-           'keeps_dataset_order', 'label_candidates', 'unshuffled', 'EpochLabels', 'sorted_epoch', 'expects_classes',
-           'sorted_sample']
+           'keeps_dataset_order', 'label_candidates', 'EpochLabels', 'sorted_labels', 'sorted_sample']
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #3bcad283
 from collections.abc import Collection, Iterator, Sequence
@@ -14,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastai.learner import Learner
 from torch import Tensor
 
 from ...base.findings import Finding, warning
@@ -22,7 +20,7 @@ from ...base.tensors import plain
 from ..loss.labels import ignore_index
 from ..registry import Inspection, Moment, check
 from ...items.content import inputs_and_targets
-from ...items.sources import Source, evenly_spaced, length, source_of, split_sources
+from ...items.sources import Source, evenly_spaced, length, source_of
 
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #1e7fab13
 RUNS_FOR_EACH_CLASS = 1.5  # at most; a sorted set has one
@@ -55,11 +53,21 @@ def label_candidates(yb: Sequence[Any]) -> Tensor | None:
     is_one_hot = (y.amax(1) == 1) & (y.sum(1) == 1)
     return torch.where(is_one_hot, y.float().argmax(1), -1)[:, None]
 
-# %% ../../../../nbs/core/checks/data/unshuffled.ipynb #f09e365c
-def unshuffled(source: Source, candidates: Collection[Tensor], scores_classes: bool) -> Iterator[Finding]:
-    "The finding for a training loader whose targets came sorted by class. `scores_classes` is for several outputs."
-    labels = torch.cat([*candidates]).flatten().cpu()
-    is_class = set(classes := labels.unique().tolist()) <= {0, 1} or (scores_classes and not labels.is_floating_point())
+# %% ../../../../nbs/core/checks/data/unshuffled.ipynb #e74edf6b
+@dataclass(frozen=True)
+class EpochLabels(Moment):
+    "The labels are known of a training loader that keeps the order of its dataset."
+
+    candidates: Collection[Tensor]
+    scores_classes: bool = False  # Whether the model was seen to give several outputs
+
+
+@check("unshuffled")
+def sorted_labels(at: EpochLabels) -> Iterator[Finding]:
+    "The labels come sorted by class."
+    source, labels = source_of(at.learn.dls.train), torch.cat([*at.candidates]).flatten().cpu()
+    takes_classes = (at.scores_classes or ignore_index(at.learn) is not None) and not labels.is_floating_point()
+    is_class = set(classes := labels.unique().tolist()) <= {0, 1} or takes_classes
     if not is_class or not is_sorted_by_class(labels.long().numpy()):
         return
     fix = "learn.dls.train.shuffle = True" if source.is_fastai else "Build the training loader with shuffle=True."
@@ -70,33 +78,14 @@ def unshuffled(source: Source, candidates: Collection[Tensor], scores_classes: b
         "unshuffled", message, "the model forgets each class while it learns the next", fix=fix, classes=len(classes)
     )
 
-# %% ../../../../nbs/core/checks/data/unshuffled.ipynb #49538f9d
-@dataclass(frozen=True)
-class EpochLabels(Moment):
-    "A training loader that keeps the order of its dataset has given an epoch of batches."
-
-    candidates: Sequence[Tensor]
-    scores_classes: bool
-
-
-@check("unshuffled")
-def sorted_epoch(at: EpochLabels) -> Iterator[Finding]:
-    "The labels of an epoch came sorted by class."
-    return unshuffled(source_of(at.learn.dls.train), at.candidates, at.scores_classes)
-
 # %% ../../../../nbs/core/checks/data/unshuffled.ipynb #7d0d5deb
 SAMPLED_LABELS = 512
-
-
-def expects_classes(learn: Learner) -> bool:
-    "Whether the targets are class numbers, as far as the loss tells without running the model."
-    return ignore_index(learn) is not None
 
 
 @check("unshuffled")
 def sorted_sample(at: Inspection) -> Iterator[Finding]:
     "The training loader keeps the order of a dataset that is sorted by class."
-    train, _ = split_sources(at.learn)
+    train = source_of(at.learn.dls.train, at.learn)
     positions, step = evenly_spaced(train.n_items, SAMPLED_LABELS), train.batch_size or 1
 
     def labels_from(start: int) -> Tensor | None:
@@ -104,4 +93,4 @@ def sorted_sample(at: Inspection) -> Iterator[Finding]:
 
     is_in_order = train.is_indexed and keeps_dataset_order(train)
     if is_in_order and (found := train.scan(range(0, len(positions), step), labels_from)[0]):
-        yield from unshuffled(train, found.values(), expects_classes(at.learn))
+        yield from sorted_labels(EpochLabels(at.learn, found.values()))

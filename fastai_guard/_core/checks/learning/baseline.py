@@ -38,7 +38,7 @@ Scorer = Callable[[Tensor], Tensor]
 
 
 def _classes(seen: Tensor, classes: int, options: Mapping[str, Any]) -> Scorer:
-    weight = torch.ones(classes, device="cpu") if options.get("weight") is None else options["weight"].float()
+    weight = options.get("weight", seen.new_ones(classes)).float()
     smoothing, ignored = options.get("label_smoothing", 0.0), options.get("ignore_index", -100)
 
     def labels(y: Tensor) -> Tensor:
@@ -52,15 +52,13 @@ def _classes(seen: Tensor, classes: int, options: Mapping[str, Any]) -> Scorer:
     return lambda y: costs[labels(y)].sum() / weight[labels(y)].sum()
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #6391b0be
-def _numbers(seen: Tensor, loss: Callable[[Tensor, Tensor], Tensor]) -> Scorer:
-    best = min(seen.nanmean(0), seen.nanmedian(0).values, key=lambda guess: loss(guess.expand_as(seen), seen).item())
+def _numbers(seen: Tensor, func: Callable[..., Tensor], options: Mapping[str, Any]) -> Scorer:
+    guesses, loss = [seen.nanmean(0), seen.nanmedian(0).values], partial(func, **options)
+    if func is F.binary_cross_entropy_with_logits:
+        weight = options.get("pos_weight", seen.new_ones(1)).flatten()
+        guesses, loss = [guesses[0].logit(1e-6) + weight.log()], partial(func, pos_weight=weight)
+    best = min(guesses, key=lambda guess: loss(guess.expand_as(seen), seen).item())
     return lambda y: loss(best.expand_as(y), y)
-
-
-def _binary(seen: Tensor, pos_weight: Tensor | None) -> Scorer:
-    weight = torch.ones(1, device="cpu") if pos_weight is None else pos_weight.flatten()
-    logit = seen.nanmean(0).logit(1e-6) + weight.log()
-    return lambda y: F.binary_cross_entropy_with_logits(logit.expand_as(y), y, pos_weight=weight)
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #e7f5233d
 class Baseline(NamedTuple):
@@ -68,7 +66,7 @@ class Baseline(NamedTuple):
 
     func: Callable[..., Tensor]
     classes: int
-    options: dict[str, Any]
+    options: dict[str, Any]  # Those that are not `None`
 
     def scores(self, batches: Sequence[Tensor], earlier: Sequence[Tensor] = ()) -> np.ndarray:
         "The loss on each of `batches` of the constant that is best for them and the `earlier` ones."
@@ -79,16 +77,14 @@ class Baseline(NamedTuple):
         own = seen.split([len(sample) for sample in samples])[: len(batches)]
         if loss_kind(self.func) == "classes":
             scorer = _classes(seen, self.classes, self.options)
-        elif loss_kind(self.func) == "binary":
-            scorer = _binary(seen, self.options.get("pos_weight"))
         else:
-            scorer = _numbers(seen, partial(self.func, **self.options))
+            scorer = _numbers(seen, self.func, self.options)
         return np.array([scorer(batch).item() for batch in own])
 
 # %% ../../../../nbs/core/checks/learning/baseline.ipynb #f6887bee
-def _fastai_options(learn: Learner, criterion: Criterion) -> dict[str, float] | None:
+def _fastai_options(learn: Learner, options: Mapping[str, Any]) -> dict[str, float] | None:
     loss = network.inner_loss(learn)
-    if getattr(loss, "reduction", None) != "mean" or criterion.options.get("weight") is not None:
+    if getattr(loss, "reduction", None) != "mean" or "weight" in options:
         return None
     if type(loss) is FocalLoss:
         return {"gamma": loss.gamma}
@@ -97,31 +93,25 @@ def _fastai_options(learn: Learner, criterion: Criterion) -> dict[str, float] | 
     is_mixed = learn.loss_func != network.users_loss(learn)
     return {} if is_mixed and type(loss) is nn.CrossEntropyLoss else None
 
-# %% ../../../../nbs/core/checks/learning/baseline.ipynb #ef073d62
-def _gets_targets(criterion: Criterion, y: Tensor) -> bool:
-    if criterion.target.numel() != y.numel():
-        return False
-    given, original = (plain(t).float().abs().nansum().item() for t in (criterion.target, y))
-    return math.isclose(given, original, rel_tol=1e-4, abs_tol=1e-4)
 
-# %% ../../../../nbs/core/checks/learning/baseline.ipynb #b9856201
-def _has_formula(criterion: Criterion, y: Tensor) -> bool:
+def _has_formula(criterion: Criterion, options: Mapping[str, Any], y: Tensor) -> bool:
+    given, original = (plain(t).float().abs().nansum().item() for t in (criterion.target, y))
+    if criterion.target.numel() != y.numel() or not math.isclose(given, original, rel_tol=1e-4, abs_tol=1e-4):
+        return False
     if loss_kind(criterion.func) == "classes":
         return not criterion.target.is_floating_point() and criterion.input.ndim > 1
-    pos_weight, columns = criterion.options.get("pos_weight"), y.shape[1] if y.ndim == 2 else 1
-    has_weights = criterion.options.get("weight") is not None
-    fits_columns = pos_weight is None or pos_weight.numel() in (1, columns)
-    return criterion.input.shape == criterion.target.shape and fits_columns and not has_weights
+    fits_columns = "pos_weight" not in options or options["pos_weight"].numel() in (1, target_sample(y).shape[1])
+    return criterion.input.shape == criterion.target.shape and fits_columns and "weight" not in options
 
-
+# %% ../../../../nbs/core/checks/learning/baseline.ipynb #ef073d62
 def baseline_of(learn: Learner, found: Sequence[Criterion]) -> Baseline | None:
     "The baseline for a loss that is made of the criteria `found`, or `None` if its formula is not known."
     if not found or not isinstance(y := learn.y, Tensor):
         return None
     criterion = found[-1]
-    is_plain = criterion.is_whole_loss and criterion.options.get("reduction", "mean") == "mean"
-    extra = {} if is_plain and len(found) == 1 else _fastai_options(learn, criterion)
-    if extra is None or not _has_formula(criterion, y) or not _gets_targets(criterion, y):
+    options = {k: plain(v).cpu() if isinstance(v, Tensor) else v for k, v in criterion.options.items() if v is not None}
+    is_plain = criterion.is_whole_loss and options.get("reduction", "mean") == "mean"
+    extra = {} if is_plain and len(found) == 1 else _fastai_options(learn, options)
+    if extra is None or not _has_formula(criterion, options, y):
         return None
-    options = {k: plain(v).cpu() if isinstance(v, Tensor) else v for k, v in criterion.options.items()}
     return Baseline(criterion.func, criterion.input.shape[1] if criterion.input.ndim > 1 else 1, options | extra)
