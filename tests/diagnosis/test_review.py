@@ -3,12 +3,14 @@
 import math
 import pickle
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 from datasets_kit import (
     WORDS,
     digits,
@@ -29,8 +31,8 @@ from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner, ValueMetric
-from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
-from fastai.metrics import DiceMulti, accuracy, accuracy_multi, rmse
+from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, DiceLoss, MSELossFlat
+from fastai.metrics import DiceMulti, F1Score, Recall, accuracy, accuracy_multi, error_rate, rmse
 from fasttransform import Transform
 from kit import CpuMixedPrecision, differing, make, weights
 from torch import nn
@@ -192,8 +194,9 @@ def test_overfitting_names_the_epoch_even_after_get_preds_and_its_fix_works():
     learn.get_preds()
     finding = found(report := learn.review())["overfit"]
     assert finding.evidence["epoch"] == best and "<img" in report._repr_html_()
+    exec(finding.fix.partition(": ")[2], scope := {"np": np, "SaveModelCallback": SaveModelCallback})
     learn = start(build)
-    exec(finding.fix.partition(": ")[2], {"learn": learn, "np": np, "SaveModelCallback": SaveModelCallback})
+    learn.fit_one_cycle(80, cbs=scope["cbs"])  # the user's own call, with their schedule and their rate
     assert not learn.review()
 
 
@@ -257,3 +260,112 @@ def test_predictions_that_are_not_finite_are_not_passed_as_sound():
     learn = start(lambda: on_table(df))
     learn.model.layers[-1][0].bias.data.fill_(torch.nan)
     assert set(found(learn.review())) == {"nonfinite-activation"}
+
+
+def test_a_loss_that_leaves_out_missing_targets_is_no_fault_and_another_is():
+    tags = torch.stack([Y == 0, Y == 6], 1).float()
+    tags[::7, 0] = torch.nan
+
+    def masked(pred, y):
+        return F.binary_cross_entropy_with_logits(pred[~y.isnan()], y[~y.isnan()])
+
+    report = start(lambda: on_tensors(X, tags, mlp(64, 2), masked)).review()
+    assert not report and "Not checked: anything" in str(report)
+    assert set(found(start(lambda: on_tensors(X, tags, mlp(64, 2), MSELossFlat())).review())) == {"nonfinite-input"}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: on_tensors(X, Y, mlp(64, 10), CrossEntropyLossFlat(reduction="sum")),
+        lambda: on_masks(lambda pixels: pixels > 120, 2, loss_func=DiceLoss()),
+    ],
+    ids=["sum", "dice"],
+)
+def test_a_loss_that_adds_up_a_batch_scores_the_constant_in_batches_too(build):
+    value, error, constant = figures(start(build).review(), "loss")
+    assert value / 1.3 < constant < value * 1.3 and error < value / 10  # the model is untrained
+
+
+def test_a_loss_that_reads_the_model_cannot_score_a_constant():
+    model, hidden = mlp(64, 64), [None]
+    model[0].register_forward_hook(lambda module, args, output: hidden.__setitem__(0, output))
+
+    def penalised(pred, y):
+        return ((pred - y).square().mean(1) + hidden[0].square().mean(1) / 99).mean()
+
+    text = str(trained(lambda: on_tensors(X, X, model, penalised, metrics=rmse), 2).review())
+    assert re.search(r"loss is \S+ Its sampling error", text) and figures(text, "rmse") and "best was epoch 1" in text
+
+
+def test_a_metric_of_which_a_constant_gets_zero_does_not_excuse_an_untrained_model():
+    learn = start(lambda: on_tensors(X, (Y == 3).long(), mlp(64, 2), CrossEntropyLossFlat()))
+    learn.metrics = [F1Score(), Recall()]
+    assert set(found(learn.review())) == {"not-learning"}
+
+
+def test_a_metric_with_a_value_for_each_class_is_not_called_nan():
+    learn = start(lambda: on_tensors(X, Y, mlp(64, 10), CrossEntropyLossFlat(), metrics=F1Score(average=None)))
+    assert "Not checked: f1_score" in str(learn.review())
+
+
+def test_a_lead_that_may_be_chance_does_not_pass_for_a_good_model():
+    x, y = patients()
+    x[-1] *= 1e4  # one validation row, whose loss swamps the others'
+    report = trained(lambda: on_tensors(x, y, mlp(10, 1), MSELossFlat()), 5).review()
+    assert "Not shown: that the model is better than a constant" in str(report) and report.bad_items.empty
+
+
+def test_the_constant_does_not_get_to_see_the_validation_set():
+    rows = list(zip(X[:600], Y[:600], strict=True))
+    threes = [(x + shift, y) for x, y in zip(X[600:], Y[600:], strict=True) if y == 3 for shift in (0, 0.01)]
+    report = trained(lambda: on_rows(rows, threes, mlp(64, 10), CrossEntropyLossFlat()), 5).review()
+    assert set(found(report)) <= {"label-suspect"} and figures(report, "loss")[2] > 2
+
+
+@pytest.mark.parametrize("metrics", [[error_rate], [accuracy, error_rate]], ids=["replaced", "added"])
+def test_metrics_that_were_changed_after_the_fit_are_not_taken_for_those_of_its_history(metrics):
+    learn = trained(classifier, 4)
+    learn.metrics = metrics
+    assert "best was epoch 3" in str(learn.review())
+
+
+def test_a_validation_set_alone_is_not_said_to_be_missing():
+    learn = start(lambda: on_rows([], list(zip(X, Y, strict=True)), mlp(64, 10), CrossEntropyLossFlat()))
+    assert "no validation set" not in str(learn.review())
+
+
+def test_the_item_with_a_wild_point_is_the_one_that_is_named():
+    points = torch.stack([X[:, :32].sum(1), X[:, 32:].sum(1)], 1)[:, None] / 10
+    points[[30, 900], 0, 1] *= 10
+    learn = trained(lambda: on_tensors(X, points, mlp(64, 2), lambda pred, y: (pred - y[:, 0]).abs().mean()), 10)
+    assert named(learn.review()) == {30, 900}
+
+
+def test_the_largest_of_skewed_targets_are_not_wrong():
+    noise = torch.randn(1000, 4, generator=torch.Generator().manual_seed(0))
+    prices = (noise[:, :3].sum(1) * 0.7 + noise[:, 3] / 10).exp()
+    assert trained(lambda: on_tensors(noise[:, :3], prices, mlp(3, 1), MSELossFlat()), 10).review().bad_items.empty
+
+
+def test_a_class_that_a_partial_loss_ignores_need_not_be_predicted():
+    learn = trained(lambda: on_tensors(X, Y, mlp(64, 10), partial(F.cross_entropy, ignore_index=3)), 4)
+    assert "class-ignored" not in found(learn.review())
+
+
+def test_a_dataset_whose_vocab_is_a_dict_of_words():
+    class Texts(list):
+        vocab = {"the": 0, "a": 1}
+
+    rows = list(zip(X, NOISY, strict=True))
+    learn = trained(lambda: on_rows(Texts(rows[:800]), Texts(rows[800:]), mlp(64, 10), CrossEntropyLossFlat()), 3)
+    assert set(found(learn.review())) == {"label-suspect"}
+
+
+def test_an_item_that_a_sampler_draws_twice_has_its_problem_once():
+    rows = list(zip(X, NOISY, strict=True))
+    dls = DataLoaders(
+        *(torch.utils.data.DataLoader(rows, 32, sampler=s) for s in ([*range(800)] * 2, range(800, 1000)))
+    )
+    report = trained(lambda: Learner(dls, mlp(64, 10), nn.CrossEntropyLoss(), lr=1e-2), 2).review()
+    assert len(report.bad_items) and not report.bad_items.problem.str.contains(";").any()

@@ -7,6 +7,7 @@ __all__ = ['MOST_VALUES', 'MOST_FEATURES', 'LEAST_ITEMS']
 
 # %% ../../../nbs/core/diagnosis/review.ipynb #8732fdb2
 import io
+import math
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -16,9 +17,10 @@ from typing import Any
 import pandas as pd
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.hook import Hooks
 from fastai.data.core import Datasets
 from fastai.learner import Learner
-from fastcore.basics import patch
+from fastcore.basics import first, patch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
@@ -26,16 +28,16 @@ from ..base.findings import counted, warning
 from ..base.report import Report
 from ..base.tensors import is_finite, plain
 from ..checks.learning.progress import HISTORIES
-from ..checks.review.labels import can_name
 from ..checks.review.outputs import Outputs
-from ..checks.review.verdicts import Reviewed, best_epoch
+from ..checks.review.scores import is_ahead
+from ..checks.review.verdicts import Curve, Reviewed
 from .collector import Collector
 from ..fit.callback import guards_of
 from ..fit.cleanup import remember_autocast
 from ..fit.trial import without_trace
 from ..items.positions import row_positions
 from ..items.showing import drawers
-from ..items.sources import Source, length, loaders_of, noting_order, source_of
+from ..items.sources import length, loaders_of, noting_order, source_of
 from ..state.callbacks import is_observer, own_cbs
 from ..state.snapshot import Pinned
 
@@ -43,52 +45,41 @@ from ..state.snapshot import Pinned
 MOST_VALUES, MOST_FEATURES = 2**26, 512  # that are kept: of a split's masks or sequences; of one item
 
 
-class _Gather(Callback):
-    "Keeps the predictions, targets and last hidden features of each batch on the host."
-
-    order = 100  # after the callbacks that change the output
-
-    def __init__(self, source: Source) -> None:
-        self.guard_source, self.guard_hidden = source, torch.empty(0, device="cpu")
-        self.guard_rows, self.guard_positions = list[list[Tensor]](), list[int]()
-
-    def see(self, head: nn.Module, args: tuple[Tensor, ...]) -> None:
-        self.guard_hidden = args[0]
-
-    def after_loss(self) -> None:
-        learn, rows, hidden = self.learn, self.guard_rows, self.guard_hidden
-        pred, y = learn.pred, learn.y
-        if not (isinstance(pred, Tensor) and isinstance(y, Tensor) and pred.ndim and pred.shape[:1] == y.shape[:1]):
-            return
-        pred, y, positions = plain(pred), plain(y), self.guard_source.batch_positions(learn.iter)
-        if pred.ndim > 2:
-            step = learn.n_iter * pred.numel() // MOST_VALUES + 1
-            pred, y = (t[-learn.iter * len(t) % step :: step] for t in (pred, y))
-        if hidden.shape[:-1] != (len(y),):
-            hidden = y.new_empty(len(y), 0) if pred.ndim > 2 else pred.reshape(len(y), -1)
-        if not rows:
-            positions = row_positions(self.guard_source, positions, (learn.xb, learn.yb), y)
-        if not rows or pred.shape[1:] == rows[0][0].shape[1:]:
-            hidden = plain(hidden)[:, :: hidden.shape[1] // (MOST_FEATURES + 1) + 1]
-            rows.append([t.to("cpu", copy=True) for t in (pred.float(), y, hidden.float())])
-            self.guard_positions += positions
+def _kept(learn: Learner, hidden: Tensor | None) -> list[Tensor]:
+    "Host copies of the present batch's predictions, targets and features. Empty if they have no row for each item."
+    pred, y = learn.pred, learn.y
+    if not (isinstance(pred, Tensor) and isinstance(y, Tensor) and pred.ndim and pred.shape[:1] == y.shape[:1]):
+        return []
+    if hidden is None or hidden.shape[:-1] != y.shape[:1]:
+        hidden = pred.reshape(len(y), -1)
+    step = learn.n_iter * pred.numel() // MOST_VALUES + 1 if pred.ndim > 2 else 1
+    hidden = plain(hidden)[:, :: hidden.shape[1] // (MOST_FEATURES + 1) + 1]
+    parts = plain(pred).float(), plain(y), hidden.float()
+    return [t[-learn.iter * len(y) % step :: step].to("cpu", copy=True) for t in parts]
 
 # %% ../../../nbs/core/diagnosis/review.ipynb #1ecf42c4
 def _outputs(learn: Learner, split: str, loader: Any) -> Outputs | None:
     if split == "training" and source_of(loader).is_fastai:
         loader = loader.new(shuffle=False, drop_last=False)
-    gather = _Gather(source := source_of(loader, learn, split))
+    source, rows, positions = source_of(loader, learn, split), list[list[Tensor]](), list[int]()
+    heads = [module for module in learn.model.modules() if isinstance(module, nn.Linear)][-1:]
+
+    def gather(_: Callback) -> None:
+        kept, drawn = _kept(learn, first(hooks.stored)), source.batch_positions(learn.iter)
+        if kept and (not rows or kept[0].shape[1:] == rows[0][0].shape[1:]):
+            positions.extend(drawn if rows else row_positions(source, drawn, (learn.xb, learn.yb), kept[1]))
+            rows.append(kept)
+
     with ExitStack() as stack, noting_order(loader):
+        hooks = stack.enter_context(Hooks(heads, lambda head, args, output: first(args), detach=False))
         stack.callback(remember_autocast(learn))
         if isinstance(source.dataset, Datasets):
             stack.enter_context(source.dataset.set_split_idx(1))
-        for head in [module for module in learn.model.modules() if isinstance(module, nn.Linear)][-1:]:
-            stack.enter_context(head.register_forward_pre_hook(gather.see))
-        measured = learn.validate(dl=loader, cbs=gather)
-    if not gather.guard_rows:
+        measured = learn.validate(dl=loader, cbs=Callback(after_loss=gather))
+    if not rows:
         return None
-    pred, y, features = map(torch.cat, zip(*gather.guard_rows, strict=True))
-    return Outputs(learn, source, pred, y, features, gather.guard_positions, pd.to_numeric(list(measured), "coerce"))
+    pred, y, features = map(torch.cat, zip(*rows, strict=True))
+    return Outputs(learn, source, pred, y, features, positions, pd.to_numeric(list(measured), "coerce"))
 
 # %% ../../../nbs/core/diagnosis/review.ipynb #d02b96e0
 def _history(learn: Learner) -> pd.DataFrame:
@@ -100,12 +91,12 @@ def _history(learn: Learner) -> pd.DataFrame:
     )
     return pd.DataFrame(own or kept, columns=names).apply(pd.to_numeric, errors="coerce")
 
-
-def _picture(history: pd.DataFrame, metric: str, best: int) -> str:
+# %% ../../../nbs/core/diagnosis/review.ipynb #1610de91
+def _picture(history: pd.DataFrame, curve: Curve) -> str:
     figure, png = Figure((8, 2.6), layout="constrained"), io.BytesIO()
-    for ax, names in zip(figure.subplots(1, 2), (["train_loss", "valid_loss"], metric), strict=True):
-        history[names].plot(ax=ax, marker=".", xlabel="epoch")
-        ax.axvline(best, color="grey", linestyle=":", label="best epoch")
+    for ax, lines in zip(figure.subplots(1, 2), (history[["train_loss", "valid_loss"]], curve.values), strict=True):
+        lines.plot(ax=ax, marker=".", xlabel="epoch", label=curve.score.name.strip("_"))  # a legend hides "_rmse"
+        ax.axvline(curve.best, color="grey", linestyle=":", label="best epoch")
         ax.legend()
     figure.savefig(png)
     return f'<img alt="The scores by epoch" src="data:image/png;base64,{b64encode(png.getvalue()).decode()}">'
@@ -115,17 +106,19 @@ def _scope(at: Reviewed) -> Iterator[str]:
     counts = [counted(len(split.y), f"{split.source.split} item") for split in at.splits]
     yield f"Checked: {' and '.join(counts)}. On the {at.splits[-1].source.split} set, with one standard error:"
     yield from map(str, at.scores)
-    if len(at.splits) < 2:
+    if not is_ahead(at.scores):
+        yield "Not shown: that the model is better than a constant. No score is ahead of it by more than chance."
+    if at.splits[-1].source.split == "training":
         yield "Not checked: how the model does on new items, as there is no validation set."
     elif at.curve:
-        best, values = best_epoch(*at.curve), at.curve[1]
+        _, values, best = at.curve
         yield f"The best was epoch {best} (of 0 to {len(values) - 1}), where {values.name} was {values[best]:.4g}."
     else:
         yield (
             "Not checked: whether an earlier epoch was better, as learn.recorder has no history of this model. "
             "Without a GuardCB, call review straight after the fit: validate and get_preds erase the history."
         )
-    if not can_name(at.splits):
+    if not all(split.has_items for split in at.splits):
         yield "Not checked: wrong labels, as the targets are masks or sequences, or the loader does not tell its items."
 
 # %% ../../../nbs/core/diagnosis/review.ipynb #8a7a9893
@@ -141,8 +134,11 @@ def _review(learn: Learner) -> Report:
         if source_of(loader).n_items or length(loader):
             split = None if "gan_trainer" in vars(learn) else _outputs(learn, name, loader)
             if split and not is_finite([split.pred, split.y]):
-                fact = f"Some {name} predictions or targets are NaN or infinite, so the model could not be judged."
-                return Report([warning("nonfinite-activation", fact, fix="learn.check_data()")])
+                fact = f"Some {name} predictions or targets are NaN or infinite"
+                if math.isfinite(split.measured[0]):
+                    return Report(scope=[f"Not checked: anything. {fact}, and the loss leaves those out."])
+                code = "nonfinite-activation" if is_finite(split.y) else "nonfinite-input"
+                return Report([warning(code, f"{fact}, so the model could not be judged.", fix="learn.check_data()")])
             if not (split and split.task):
                 return Report(scope=["Not checked: anything, as the task is not classes, labels, numbers or masks."])
             splits.append(split)
@@ -153,7 +149,7 @@ def _review(learn: Learner) -> Report:
     if len(splits[-1].y) < LEAST_ITEMS:
         return Report(scope=[*scope, "Not checked: anything else, as so few items cannot show a fault."])
     collector.check(at)
-    picture = partial(_picture, history, at.curve[1].name, best_epoch(*at.curve)) if at.curve else str
+    picture = partial(_picture, history, at.curve) if at.curve else str
     return Report(collector.findings(), scope=scope, drawers=drawers(loaders), picture=picture)
 
 # %% ../../../nbs/core/diagnosis/review.ipynb #0fa58312

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DEPTH', 'CLEAREST', 'EXPLAINED', 'HOPELESS', 'LEAST_DEPTHS', 'MODEL_WEIGHT', 'MOST_CERTAIN', 'Suspect', 'WILD_ERROR',
-           'WILD_SPREAD', 'discriminants', 'suspicion', 'can_name', 'wrong_labels']
+           'WILD_SPREAD', 'WILD_ANSWER', 'discriminants', 'suspicion', 'wrong_labels']
 
 # %% ../../../../nbs/core/checks/review/labels.ipynb #602c9045
 from collections.abc import Iterator
@@ -23,12 +23,13 @@ def discriminants(features: Tensor, labels: Tensor, n_classes: int) -> Iterator[
     x = features - features[:: len(features) // 1000 | 1].median(0).values
     lengths = x.norm(dim=1, keepdim=True) + 1e-12
     x /= lengths.clamp(min=lengths.quantile(0.9))
-    products, identity = x.T @ x, torch.eye(x.shape[1], device="cpu")
+    products = x.T @ x
     for y in labels.T:
         counts = y.bincount(minlength=n_classes)
         means = x.new_zeros(n_classes, x.shape[1]).index_add_(0, y, x) / counts.clamp(min=1)[:, None]
         spread = (products - means.T * counts @ means) / len(x)
-        weights = torch.linalg.solve(spread + (spread.diag().mean() + 1e-6) * identity, means.T)
+        spread.diagonal().add_(spread.diag().mean() + 1e-6)
+        weights = torch.linalg.solve(spread, means.T)
         yield x @ weights - (means * weights.T).sum(1) / 2 + (counts + 1e-6).log()
 
 # %% ../../../../nbs/core/checks/review/labels.ipynb #d3311436
@@ -51,15 +52,14 @@ def suspicion(odds: Tensor, y: Tensor, least_depth: Tensor) -> Tensor:
 # %% ../../../../nbs/core/checks/review/labels.ipynb #94c6a669
 LEAST_DEPTHS = 0.15, 0.5  # for training and for validation items
 MODEL_WEIGHT, MOST_CERTAIN = 0.25, 8  # the latter in log odds
-Suspect = tuple[float, int, str]  # How strong the evidence is, the row among all splits, and the problem
+Suspect = tuple[float, int, str]  # How strong the evidence is, the row, and the problem
 
 
-def _wrong_classes(splits: list[Outputs]) -> Iterator[Suspect]:
-    parts = [(split.classes[0], split.logits, split.features) for split in splits]
-    (given, logits, features), names = map(torch.cat, zip(*parts, strict=True)), splits[0].names
+def _wrong_classes(both: Outputs, n_train: int) -> Iterator[Suspect]:
+    given, logits, names = both.classes[0], both.logits, both.names
     rows, size = (given < len(names)).all(1).nonzero()[:, 0], logits.shape[2]
-    least_depth = torch.where(rows < len(splits[0].y), *LEAST_DEPTHS)
-    for column, odds in enumerate(discriminants(features[rows], given[rows] % size, size)):
+    least_depth = torch.where(rows < n_train, *LEAST_DEPTHS)
+    for column, odds in enumerate(discriminants(both.features[rows], given[rows] % size, size)):
         odds += MODEL_WEIGHT * logits[rows, column].log_softmax(1).clamp(min=-MOST_CERTAIN)
         labels, likelier = given[rows, column], odds.argmax(1) + size * column
         strength = suspicion(odds, labels % size, least_depth)
@@ -67,43 +67,41 @@ def _wrong_classes(splits: list[Outputs]) -> Iterator[Suspect]:
             yield float(strength[n]), int(rows[n]), f"labelled {names[labels[n]]}, but looks like {names[likelier[n]]}"
 
 # %% ../../../../nbs/core/checks/review/labels.ipynb #2be82729
-WILD_ERROR, WILD_SPREAD = 15, 4  # times the median error; times the targets' median distance from their median
+WILD_ERROR = 10  # times the error that nine items in ten stay below
+WILD_SPREAD, WILD_ANSWER = 4, 3  # times the distance from the targets' median: of a usual target; of the answer
 
 
-def _wrong_numbers(splits: list[Outputs]) -> Iterator[Suspect]:
-    y = torch.cat([split.columns for split in splits])
-    pred = torch.cat([split.pred for split in splits]).view_as(y)
-    miss = (y - pred).abs()
-    usual, spread = miss.median(0).values, (y - y.median(0).values).abs().median(0).values
-    strength = miss / torch.maximum(WILD_ERROR * usual, WILD_SPREAD * spread)
+def _wrong_numbers(both: Outputs) -> Iterator[Suspect]:
+    y, pred = both.columns, both.pred.view_as(both.columns)
+    miss, middle = abs(y - pred), y.median(0).values
+    (usual, large), spread = miss.sort(0).values[[len(y) // 2, len(y) * 9 // 10]], abs(y - middle).median(0).values
+    strength = miss / (WILD_ANSWER * abs(pred - middle)).maximum(WILD_ERROR * large).maximum(WILD_SPREAD * spread)
     for row, n in ((strength > 1) & (usual < spread)).nonzero().tolist():
         yield float(strength[row, n]), row, f"has the target {y[row, n]:.4g}, but looks like {pred[row, n]:.4g}"
 
-# %% ../../../../nbs/core/checks/review/labels.ipynb #a6471bc5
-def can_name(splits: list[Outputs]) -> bool:
-    "Whether each row is a known item, with a few labels and not a mask or a sequence of them."
-    return all(len(split.positions) == len(split.y) and split.pred.ndim <= 2 for split in splits)
-
-
+# %% ../../../../nbs/core/checks/review/labels.ipynb #59b6923c
 @check("label-suspect")
 def wrong_labels(at: Reviewed) -> Iterator[Finding]:
     "Items whose label is probably wrong, the likeliest first."
-    if not can_name(at.splits):
+    if not all(split.has_items for split in at.splits):
         return
-    suspects = sorted((_wrong_numbers if at.splits[0].task == "numbers" else _wrong_classes)(at.splits), reverse=True)
-    start = 0
+    train, start = at.splits[0], 0
+    pred, y, features = (torch.cat([getattr(split, name) for split in at.splits]) for name in ("pred", "y", "features"))
+    both = Outputs(at.learn, train.source, pred, y, features)
+    found = _wrong_numbers(both) if train.task == "numbers" else _wrong_classes(both, len(train.y))
+    suspects = sorted(found, reverse=True)
     for split in at.splits:
-        problems: dict[int, list[str]] = {}
+        problems: dict[int, dict] = {}  # for each item; a sampler may draw one twice
         for _, row, problem in suspects:
             if 0 <= row - start < len(split.y):
-                problems.setdefault(split.positions[row - start], []).append(problem)
+                problems.setdefault(split.positions[row - start], {})[problem] = None
         start += len(split.y)
         if problems:
             items, texts = split.source.named(problems), list(map("; ".join, problems.values()))
             yield warning(
                 "label-suspect",
                 f"The label looks wrong for {counted(len(texts), 'item')} of {len(split.y)}: {items}.",
-                f"the first: {texts[0]}",
+                f"the first: {texts[0]}\nan unusual item with the right label looks the same to the model",
                 fix="Look at each, and correct the labels that are wrong: learn.review().show_items()",
                 **items.evidence,
                 problems=texts,
