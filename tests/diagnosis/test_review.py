@@ -359,7 +359,7 @@ def test_a_dataset_whose_vocab_is_a_dict_of_words():
 
     rows = list(zip(X, NOISY, strict=True))
     learn = trained(lambda: on_rows(Texts(rows[:800]), Texts(rows[800:]), mlp(64, 10), CrossEntropyLossFlat()), 3)
-    assert set(found(learn.review())) == {"label-suspect"}
+    assert set(found(learn.review())) == {"label-suspect"} and not learn.check_data()
 
 
 def test_an_item_that_a_sampler_draws_twice_has_its_problem_once():

@@ -8,7 +8,7 @@ __all__ = ['PER_ROW', 'per_row', 'Column', 'is_file', 'held_columns', 'computed'
 # %% ../../../nbs/core/items/columns.ipynb #062564ca
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -153,16 +153,16 @@ def _apply(step: Callable[[Any], Any], rows: Any, position: int) -> Any:
     return Path(value) if isinstance(value, str) and "." in value and is_file(value) else value
 
 # %% ../../../nbs/core/items/columns.ipynb #644a3313
-def columns_of(source: Source, may_read_files: bool) -> list[Column | None]:
+def columns_of(source: Source, may_read_files: bool) -> Iterable[Column | None]:
     "The columns of `source`. If its dataset `may_read_files` that it does not list, every item is read as well."
     if (table := source.table) is not None:
         named = [(name, True) for name in input_columns(table)] + [(name, False) for name in target_columns(table)]
-        return [Column(f"items: column {name!r}", row_hashes(table.items[name]), is_input) for name, is_input in named]
+        return (Column(f"items: column {name!r}", row_hashes(table.items[name]), is_input) for name, is_input in named)
     if not source.n_items:
         return [None] if may_read_files else []
     parts = source.dataset, *fields(source.dataset).get("tls", ())
     if all(isinstance(part, Datasets | TfmdLists) and is_fastais(type(part).__getitem__) for part in parts):
-        return list(_first_steps(source))
+        return _first_steps(source)
     held: list[Column | None] = list(held_columns(source.dataset))
     if source.is_indexed and (may_read_files or not held):
         held.append(computed(source, "items: what the dataset returns", source.load, in_workers=True))

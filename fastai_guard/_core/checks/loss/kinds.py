@@ -8,7 +8,7 @@ __all__ = ['LossKind', 'AS_CLASSES', 'root_mse_loss', 'loss_kind', 'loss_label',
            'is_distribution', 'task_of', 'option_code', 'read_as_quantity']
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #5700d0c9
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -76,7 +76,8 @@ def data_kind(learn: Learner) -> LossKind | None:
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #4577116f
 def outputs_for_data(learn: Learner) -> int:
     "How many outputs fastai would give a model for this data, or 0 if it cannot tell."
-    return get_c(learn.dls) or 0
+    is_of_words = isinstance(getattr(learn.dls, "vocab", None), Mapping)  # which `get_c` cannot index
+    return 0 if is_of_words else get_c(learn.dls) or 0
 
 # %% ../../../../nbs/core/checks/loss/kinds.ipynb #296f767e
 def sizes(shape: Sequence[int]) -> list[int]:
