@@ -140,12 +140,12 @@ def with_causes(error: BaseException) -> list[BaseException]:
 # %% ../../../nbs/core/base/errors.ipynb #0e759209
 def calls_of(function: Any, error: BaseException) -> list[dict[str, Any]]:
     "The variables of each call of `function` that `error` has passed through, outermost first."
-    return [frame.f_locals for frame in frames_of(error) if frame.f_code is getattr(function, "__code__", None)]
+    return [dict(frame.f_locals) for frame in frames_of(error) if frame.f_code is getattr(function, "__code__", None)]
 
 
 def scopes_with(error: BaseException, *names: str) -> list[dict[str, Any]]:
     "The variables of each frame of `error` that has all of `names`, innermost first."
-    return [frame.f_locals for frame in reversed(frames_of(error)) if frame.f_locals.keys() >= set(names)]
+    return [dict(frame.f_locals) for frame in reversed(frames_of(error)) if set(names).issubset(frame.f_locals)]
 
 # %% ../../../nbs/core/base/errors.ipynb #4aecd8f0
 class CallbackCall(NamedTuple):
