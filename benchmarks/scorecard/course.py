@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from functools import cache
 from io import StringIO
@@ -28,6 +29,9 @@ from .data import WORDS, digit_table, image_file, pixel_ratings, scans
 from .slips import Slip
 
 IMPORTS = "\n".join(f"from fastai.{name} import *" for name in ("vision.all", "text.all", "tabular.all", "collab"))
+# fastai 2.8.12 expects this name from fastcore, which has not had it since 2.3.34.
+vars(sys.modules["fastai.text.core"]).setdefault("ProcessPoolExecutor", ProcessPoolExecutor)
+
 TOK = dict(tok_tfm=text.BaseTokenizer(), bs=4)
 SMALL = dict(emb_sz=8, n_hid=8, n_layers=1)
 

@@ -40,7 +40,7 @@ MISSED = {
 GROUPS = *SLIPS.values(), LATER, LATEST, OWN_DATA, MISLEADING, LAST
 ALL_SLIPS = {name: slip for group in GROUPS for name, slip in group.items() if name not in MISSED}
 # Whether fastai raises for these depends on its version, and on that of pandas
-NOT_ALWAYS_ERRORS = "columns in reverse order", "a missing text"
+NOT_ALWAYS_ERRORS = "columns in reverse order", "a missing text", "aug_transforms is not called"
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +79,12 @@ def test_a_network_named_in_quotes_without_timm(monkeypatch):
     course.write_files()
     (finding,) = explain(raised(lambda: course.vis.vision_learner(course.images(), "resnet18", pretrained=False)))
     assert "comes from timm" in finding.message and "pip install timm" in finding.fix
+
+
+def test_a_fastcore_that_is_too_new_for_fastais_tokenizer(monkeypatch):
+    monkeypatch.delattr("fastai.text.core.ProcessPoolExecutor")
+    (finding,) = explain(raised(lambda: course.text.tokenize_df(course.reviews, "review", n_workers=1)))
+    assert "fastcore<=2.3.24" in finding.fix
 
 
 def test_pretrained_weights_without_the_internet(monkeypatch):

@@ -64,6 +64,13 @@ _LOADERS = [
         "That name is fastai's, and has not been imported since Python started.",
         "Run from fastai.vision.all import *, with the .all (or fastai.text.all, fastai.tabular.all, fastai.collab).",
     ),
+    Slip(
+        "parallel_tokenize",
+        "error",
+        "NameError..name 'ProcessPoolExecutor'.*",
+        "Your code is not at fault: this fastai cannot tokenise with a fastcore as new as yours.",
+        'Run pip install "fastcore<=2.3.24", and restart the kernel.',
+    ),
     said(
         ".*TextBlock.__init__.. missing.*",
         "A TextBlock must know where its texts are.",
