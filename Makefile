@@ -41,7 +41,7 @@ check-export: $(VENV)/.has-dev
 test-all: test test-full test-slow test-versions
 
 test-slow: $(VENV)/.has-dev $(VENV)/.has-test $(VENV)/.has-models
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 -m slow
 
 test-versions: .venv-oldest/.has-pins .venv-newest/.has-pins
 	.venv-oldest/bin/pytest -q -n 2

@@ -1269,8 +1269,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                         'fastai_guard/_core/checks/data/unshuffled.py')},
             'fastai_guard._core.checks.files.failures': { 'fastai_guard._core.checks.files.failures._export_fix': ( 'core/checks/files/failures.html#_export_fix',
                                                                                                                     'fastai_guard/_core/checks/files/failures.py'),
-                                                          'fastai_guard._core.checks.files.failures._is_own': ( 'core/checks/files/failures.html#_is_own',
-                                                                                                                'fastai_guard/_core/checks/files/failures.py'),
                                                           'fastai_guard._core.checks.files.failures._missing_file_fix': ( 'core/checks/files/failures.html#_missing_file_fix',
                                                                                                                           'fastai_guard/_core/checks/files/failures.py'),
                                                           'fastai_guard._core.checks.files.failures._namesake': ( 'core/checks/files/failures.html#_namesake',

@@ -82,6 +82,8 @@ def test_a_network_named_in_quotes_without_timm(monkeypatch):
 
 
 def test_a_fastcore_that_is_too_new_for_fastais_tokenizer(monkeypatch):
+    if "ProcessPoolExecutor" not in course.text.parallel_tokenize.__code__.co_names:
+        pytest.skip("This fastai does not use that name.")
     monkeypatch.delattr("fastai.text.core.ProcessPoolExecutor")
     (finding,) = explain(raised(lambda: course.text.tokenize_df(course.reviews, "review", n_workers=1)))
     assert "fastcore<=2.3.24" in finding.fix

@@ -723,12 +723,6 @@ _FILES = [
         "learn.path is text, and fastai needs a Path.",
         "learn.path = Path({value!r})",
     ),
-    raised(
-        "Learner.export",
-        ".*Is a directory.*",
-        "export takes the name of a file, and {fname} is a folder.",
-        "Add the file's name, as in learn.export(Path({fname!r}) / 'export.pkl')",
-    ),
     said(
         '.*Unexpected key.s. in state_dict: "model", "opt".*',
         "That file is from learn.save, and holds the optimizer beside the weights.",

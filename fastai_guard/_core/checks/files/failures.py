@@ -9,7 +9,6 @@ __all__ = ['missing_file', 'weights_refused', 'cannot_write', 'cannot_be_pickled
 # %% ../../../../nbs/core/checks/files/failures.ipynb #5239da0a
 import glob
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from inspect import getmodule
 from pathlib import Path
@@ -26,9 +25,9 @@ from torch import nn
 
 from ...base.errors import calls_of, error_text, scopes_with
 from ...base.findings import Finding, fatal, listed, warning
-from ...base.upstream import hook_tables
+from ...base.upstream import hook_tables, is_library
 from ..calls.causes import known_slip
-from ..calls.failed_call import FASTAI, CallFailed, error_from
+from ..calls.failed_call import CallFailed, error_from
 from .saved_models import LoadFailed, weights_do_not_fit
 from ..registry import check
 from ...state.objects import ObjectKind, kind_of, pickled_fields
@@ -85,11 +84,14 @@ def weights_refused(at: CallFailed) -> Iterator[Finding]:
 # %% ../../../../nbs/core/checks/files/failures.ipynb #03211b19
 @check("argument-mismatch", after=known_slip)
 def cannot_write(at: CallFailed) -> Iterator[Finding]:
-    "The folder for a learner's files is read-only, or is not there."
+    "The folder for a learner's files is read-only or is not there, or a folder was given for a file."
     call = at.inside("Learner.(export|save\\w*)|LRFinder.before_fit")
     if call and isinstance(at.error, OSError | RuntimeError):
-        folder = (at.learn.path / call.get("fname", "file")).parent
-        if not os.access(folder, os.W_OK):
+        folder = (file := at.learn.path / call.get("fname", "file")).parent
+        if "fname" in call and file.is_dir():
+            fix = f"Add the file's name, as in learn.export({str(Path(call['fname'], 'export.pkl'))!r})"
+            yield fatal("argument-mismatch", f"export takes the name of a file, and {file} is a folder.", fix=fix)
+        elif not os.access(folder, os.W_OK):
             fact = f"The learner writes its files under learn.path, and {folder} is read-only or does not exist."
             fix = "learn.path = Path('.')  # the working folder"
             if not folder.exists():
@@ -168,18 +170,10 @@ def noting_modules(pickle_module: Any, modules: set[ModuleType | None]) -> Simpl
     return SimpleNamespace(**vars(pickle_module) | {"Pickler": Pickler})
 
 # %% ../../../../nbs/core/checks/files/failures.ipynb #9c974b8f
-def _is_own(module: ModuleType) -> bool:
-    file, package = vars(module).get("__file__"), module.__name__.partition(".")[0]
-    return (
-        bool(file)
-        and "-packages" not in str(file)
-        and package not in {*sys.stdlib_module_names, *FASTAI, "torch", "__main__"}
-    )
-
-
 def needs_code(modules: set[ModuleType | None]) -> Iterator[Finding]:
     "The warning for an export that names `modules`, if any of them is the user's own."
-    if files := {module.__name__: module.__file__ for module in modules if module and _is_own(module)}:
+    own = [module for module in modules if module and module.__name__ != "__main__" and not is_library(module.__name__)]
+    if files := {module.__name__: module.__file__ for module in own if vars(module).get("__file__")}:
         fact = f"The exported file loads only where your own {listed(sorted(files))} can be imported."
         fix = f"Copy {listed(files.values())} along with it, or define that code in your notebook and export again."
         yield warning("export-needs-code", fact, fix=fix, modules=sorted(files))
