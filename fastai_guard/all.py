@@ -22,8 +22,8 @@ from ._core.diagnosis import check_data as _check_data  # noqa: F401
 from ._core.diagnosis import diagnose as _diagnose  # noqa: F401
 from ._core.diagnosis import review as _review  # noqa: F401
 from ._core.diagnosis import snapshot as _snapshot  # noqa: F401
-from ._core.guard.patches import files as _files  # noqa: F401
 from ._core.guard.patches import fitting as _fitting  # noqa: F401
+from ._core.guard.patches import loading as _loading  # noqa: F401
 from ._core.guard.patches import predicting as _predicting  # noqa: F401
 from ._core.sweep import lr_find as _lr_find  # noqa: F401
 from ._core.sweep import tune_lr as _tune_lr  # noqa: F401

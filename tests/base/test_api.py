@@ -191,7 +191,7 @@ import importlib, sys, fastai_guard
 from fastai.learner import Learner
 from fastai.test_utils import synth_learner
 for _ in range(2):
-    for name in ("._core.guard.patches.fitting", "._core.guard.patches.files", "._core.sweep.lr_find", ""):
+    for name in ("._core.guard.patches.fitting", "._core.guard.patches.loading", "._core.sweep.lr_find", ""):
         importlib.reload(sys.modules["fastai_guard" + name])
 for method in (Learner.fit, Learner.lr_find, Learner.load, Learner.__call__):
     assert "_guard_wrapper" in vars(method) and "_guard_wrapper" not in vars(method.__wrapped__)

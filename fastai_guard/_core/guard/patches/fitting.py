@@ -28,7 +28,7 @@ from ...fit.context import Fit, running
 from ...fit.supervisor import supervise
 from ...fit.wrapping import Call, Method, around, by_name, calls, with_entry, wrap_again
 from ..moments.crashes import explain
-from .files import exporting
+from .saving import exporting
 from ...state.callbacks import OwnCallback, own_cbs
 from ...state.optimizers import copy_hypers, notes
 
