@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from fastcore.basics import first
+from fastcore.basics import chunked, first
 from fastcore.foundation import L
 from torch import Tensor
 
@@ -105,5 +105,6 @@ def row_hashes(rows: Any) -> np.ndarray:
         parts = (rows[start : start + step] for start in range(0, len(rows), step))
         return np.concatenate([number_hashes(part.reshape(len(part), width)) for part in parts])
     if len(rows) and set(map(type, rows)) == {str}:
-        return pd.util.hash_array(np.array(list(map(ascii, rows)), object), categorize=False)  # a name may not be UTF-8
+        texts = (np.array(part, object) for part in chunked(map(ascii, rows), 1024))  # a name may not be UTF-8
+        return np.concatenate([pd.util.hash_array(part, categorize=False) for part in texts])
     return np.fromiter(map(value_hash, rows), np.uint64, len(rows))
