@@ -220,7 +220,7 @@ def owners_in(error: BaseException) -> list[Any]:
     "The objects whose methods were running when `error`, or the exception behind it, was raised."
     return [scope["self"] for each in with_causes(error)[:2] for scope in reversed(scopes_with(each, "self"))]
 
-
+# %% ../../../../nbs/core/checks/metrics/mismatch.ipynb #bbea865a
 def is_out_of_resources(error: Exception) -> bool:
     "Whether `error` comes from the machine's memory or files."
     return isinstance(error, MemoryError | OSError) or is_out_of_memory(error)
