@@ -184,7 +184,7 @@ def test_a_trained_model_gets_a_rate_that_improves_it():
 
 @pytest.mark.parametrize("fine_tune", [False, True])
 def test_an_optimizer_without_momentum_gets_a_call_that_works(capsys, fine_tune):
-    learn = make(opt_func=partial(OptimWrapper, opt=torch.optim.Adagrad))
+    learn = make(opt_func=partial(OptimWrapper, opt=torch.optim.Adadelta))
     tuned(learn, 60, fine_tune=fine_tune)
     exec(capsys.readouterr().out.removeprefix("Train with: "), {"learn": learn})
     assert learn.validate()[0] < 1
