@@ -19,16 +19,8 @@ from .course import judged
 from .faults import FAULTS
 from .recipes import RECIPES
 from .scoring import Outcome, Stock, Verdict, run_fault, run_guarded, run_inspections, run_stock
-from .slips import LAST, LATER, LATEST, MISLEADING, OWN_DATA, SLIPS
+from .slips import STEPS
 from .traits import traits_of
-
-STEPS = SLIPS | {
-    "second batch": LATER,
-    "third batch": LATEST,
-    "fourth batch": OWN_DATA,
-    "fifth batch": LAST,
-    "misleading once": MISLEADING,
-}
 
 
 def arguments() -> argparse.Namespace:

@@ -1562,3 +1562,11 @@ LAST = {
         "tabular().predict(wine['ash'])", "row|called", "iloc", ("['ash']", ".iloc[0]")
     ),
 }
+
+STEPS = SLIPS | {
+    "second batch": LATER,
+    "third batch": LATEST,
+    "fourth batch": OWN_DATA,
+    "fifth batch": LAST,
+    "misleading once": MISLEADING,
+}

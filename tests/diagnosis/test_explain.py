@@ -18,7 +18,7 @@ from fastcore.basics import defaults
 from kit import codes, differing, make, net, weights
 from PIL import Image
 from scorecard import course
-from scorecard.slips import LAST, LATER, LATEST, MISLEADING, OWN_DATA, SLIPS
+from scorecard.slips import STEPS
 from torch import nn
 
 import fastai_guard
@@ -37,8 +37,7 @@ MISSED = {
     "a pickled learner for torch.load",
     "a column for a table's predict",
 }
-GROUPS = *SLIPS.values(), LATER, LATEST, OWN_DATA, MISLEADING, LAST
-ALL_SLIPS = {name: slip for group in GROUPS for name, slip in group.items() if name not in MISSED}
+ALL_SLIPS = {name: slip for group in STEPS.values() for name, slip in group.items() if name not in MISSED}
 # Whether fastai raises for these depends on its version, and on that of pandas
 NOT_ALWAYS_ERRORS = "columns in reverse order", "a missing text", "aug_transforms is not called"
 

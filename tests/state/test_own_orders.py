@@ -1,13 +1,14 @@
 "A dataset that shuffles itself gives the same batches after a sweep, and after a resume."
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
-from kit import codes, data, differing, make, raise_once, weights
+from kit import after_a_sweep_between_fits, codes, data, differing, make, raise_once, weights
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fastai_guard import CheckpointCB
@@ -71,14 +72,7 @@ def build(dataset, cbs=(), workers=0, **options):
 
 @pytest.mark.parametrize("dataset", DATASETS.values(), ids=DATASETS)
 def test_a_sweep_leaves_the_order_as_it_was(dataset):
-    expected = build(dataset, guard=False)
-    expected.fit(1)
-    expected.fit(1)
-    learn = build(dataset)
-    learn.fit(1)
-    learn.safe_lr_find(num_it=6, suggest_funcs=None, show_plot=False)
-    learn.fit(1)
-    assert not differing(weights(expected), weights(learn)) and "cannot-restore" not in codes(learn)
+    assert "cannot-restore" not in codes(after_a_sweep_between_fits(partial(build, dataset)))
 
 
 @pytest.mark.parametrize("step", [4, 6, 9])

@@ -13,7 +13,7 @@ from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import DataLoader
 from fasttransform import Transform
-from kit import Apply, codes, data, differing, make, net, raise_once, weights
+from kit import Apply, after_a_sweep_between_fits, codes, data, differing, make, net, raise_once, weights
 
 from fastai_guard import CheckpointCB
 from fastai_guard._core.state.variables import generators_in_code
@@ -108,14 +108,7 @@ def build(user, **options):
 
 @pytest.mark.parametrize("user", USERS)
 def test_neither_the_guard_nor_a_sweep_changes_what_is_drawn(user):
-    expected = build(user, guard=False)
-    expected.fit(1)
-    expected.fit(1)
-    learn = build(user)
-    learn.fit(1)
-    learn.safe_lr_find(num_it=6, suggest_funcs=None, show_plot=False)
-    learn.fit(1)
-    assert not differing(weights(expected), weights(learn))
+    after_a_sweep_between_fits(partial(build, user))
 
 
 @pytest.mark.parametrize("user", USERS)

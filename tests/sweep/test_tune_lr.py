@@ -182,9 +182,10 @@ def test_a_trained_model_gets_a_rate_that_improves_it():
     assert learn.validate()[0] < 0.9 * before and not codes(learn)
 
 
-@pytest.mark.parametrize("fine_tune", [False, True])
-def test_an_optimizer_without_momentum_gets_a_call_that_works(capsys, fine_tune):
-    learn = make(opt_func=partial(OptimWrapper, opt=torch.optim.Adadelta))
+# On PyTorch 2.6, fastai's own `unfreeze` breaks Adagrad.
+@pytest.mark.parametrize("opt, fine_tune", [(torch.optim.Adagrad, False), (torch.optim.Adadelta, True)])
+def test_an_optimizer_without_momentum_gets_a_call_that_works(capsys, opt, fine_tune):
+    learn = make(opt_func=partial(OptimWrapper, opt=opt))
     tuned(learn, 60, fine_tune=fine_tune)
     exec(capsys.readouterr().out.removeprefix("Train with: "), {"learn": learn})
     assert learn.validate()[0] < 1

@@ -79,8 +79,8 @@ def _held_by(thing: Any) -> Iterator[tuple[str, Any]]:
 def _counters(function: FunctionType) -> Iterator[tuple[str, GeneratorState]]:
     "The global numbers that a function of the user's assigns to, each with its full name."
     scope, module = function.__globals__, function.__globals__.get("__name__")
-    for name, value in _looked_up(function.__code__, scope, "STORE_GLOBAL"):
-        if type(value) in (int, float) and not is_library(module):
+    for name, value in () if is_library(module) else _looked_up(function.__code__, scope, "STORE_GLOBAL"):
+        if type(value) in (int, float):
             yield f"{module}.{name}", GeneratorState(partial(scope.get, name), partial(scope.__setitem__, name))
 
 # %% ../../../nbs/core/state/variables.ipynb #df263ce7
